@@ -15,7 +15,7 @@ from stagec.compiler.codegen.common.indexer import Indexer, Mask
 from stagec.compiler.codegen.common.reads import Reads
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.math import conversions
-from stagec.compiler.passes.accesses import division_depth, written_by
+from stagec.compiler.passes.accesses import cost_of, division_depth, written_by
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value
@@ -35,6 +35,11 @@ class KernelBase:
     def written(self) -> Value:
         """The kernel's result, or the value that it stores in a buffer."""
         return written_by(self.root)
+
+    @property
+    def cost(self) -> int:
+        """About how many instructions its ops take for one element."""
+        return sum(map(cost_of, self.graph.nodes))
 
     def choose_domain(self) -> tuple[Reads, list[Node]]:
         """The reads and the reductions of a kernel that has no op with a generator of its own.

@@ -18,7 +18,6 @@ from stagec.compiler.codegen.cpu.blocking import blocking_for
 from stagec.compiler.codegen.cpu.grid import Cut
 from stagec.compiler.codegen.cpu.kernel import WANTED_TASKS, Kernel, Lanes, split_evenly
 from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
-from stagec.compiler.passes.accesses import cost_of
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -99,16 +98,13 @@ class _Phases:
         parts = cut.parts_of_a_block(dims.ceil_divide(WANTED_TASKS, dims.maximum(blocks, 1)))
         terms = math.ceil(self.depth * math.prod(self.window) / math.prod(self.phases))
         steps = count // dims.maximum(along * parts, 1)
-        cost = steps * min(self.columns, self.block_columns) * (terms + self._epilogue_cost())
+        cost = steps * min(self.columns, self.block_columns) * (terms + kernel.cost)
         with kernel.each(split_evenly(kernel, blocks * parts, cost)) as number:
             group, image, *line, run, phase, column, part = kernel.unflatten(number, (*grid, parts))
             own = kernel.share(count, cut.unit, along * parts, run * parts + part)
             span = Span(self.end_step, own.start + self.first_step, own.stop + self.first_step)
             columns = kernel.block(self.columns, self.block_columns, column)
             yield _Block(group, image, tuple(line), phase, span, columns)
-
-    def _epilogue_cost(self) -> int:
-        return sum(map(cost_of, self.kernel.graph.nodes))
 
     @contextmanager
     def _each_shift(self, axis: int, phase: Size, start: Size, stop: Size) -> Iterator[Size]:
@@ -164,7 +160,7 @@ class _Phases:
         kernel, op, size = self.kernel, self.op, self.sizes[-1]
         filters = block.columns if op.joined == 1 else Span.whole(op.filters)
         is_few = op.filters < _FEW_FILTERS
-        width = 1 if is_few else kernel.width_for(self._epilogue_cost(), op.filters)
+        width = 1 if is_few else kernel.width_for(kernel.cost, op.filters)
         with kernel.each(block.steps) as step:
             row = self.sums.row(kernel.value(step - block.steps.start))
             first = step * op.stride[-1] + block.phase * op.joined - op.before[-1]

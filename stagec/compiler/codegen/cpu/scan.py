@@ -17,7 +17,6 @@ from stagec.compiler.codegen.common.sizes import (
 )
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes, split_evenly
 from stagec.compiler.codegen.math.reductions import MOST_NARROW_STEPS, Accumulator
-from stagec.compiler.passes.accesses import cost_of
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -47,7 +46,7 @@ def emit_scan(kernel: Kernel, node: Node) -> None:
     block = op.block if isinstance(op, ops.ScanBlocks) else None
     blocks = 1 if block is None else dims.ceil_divide(length, block)
     grid = count_of(shape, rows), blocks, dims.ceil_divide(column_count, width)
-    step_cost = _STEP_COST + sum(map(cost_of, kernel.graph.nodes))
+    step_cost = _STEP_COST + kernel.cost
     cost = (length if block is None else block) * max(width, 2) * step_cost
 
     with kernel.each(split_evenly(kernel, dims.product(grid), cost)) as number:

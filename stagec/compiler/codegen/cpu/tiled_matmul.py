@@ -21,7 +21,6 @@ from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.operands import Operand
 from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Rows, Runs, Tiling
 from stagec.compiler.codegen.cpu.windows import MOST_RUNS, WindowTables
-from stagec.compiler.passes.accesses import cost_of
 from stagec.compiler.passes.packing import panel_width
 from stagec.compiler.passes.patterns import behind
 from stagec.ir import dims, ops
@@ -173,7 +172,6 @@ class TiledMatMul(ProductShape):
     def _finish(self, batch: Index, rows: Span, columns: Span, product: Ptr) -> None:
         """Passes the task's block through the epilogue."""
         kernel = self.kernel
-        cost = sum(map(cost_of, kernel.graph.nodes))
         with kernel.each(rows) as row:
             line = kernel.pointer(product, (row - rows.start) * self.block_columns)
 
@@ -182,7 +180,7 @@ class TiledMatMul(ProductShape):
                 index = self.index(batch, row, lanes.position)
                 kernel.write_from(self.node, index, value, lanes.mask)
 
-            kernel.sweep(columns, kernel.width_for(cost, self.columns), finish)
+            kernel.sweep(columns, kernel.width_for(kernel.cost, self.columns), finish)
 
     def _product(self, batch: Index, rows: Span, columns: Span) -> Ptr:
         """Sums the task's block over the whole depth, and gives where it is."""

@@ -12,7 +12,6 @@ from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.sorting.entries import Layout, key_dtype, lane_bits
 from stagec.compiler.codegen.cpu.sorting.merge_sort import Room, fits_one_chunk, sort, sort_chunk
 from stagec.compiler.codegen.cpu.sorting.rows import Stretch
-from stagec.compiler.passes.accesses import cost_of
 from stagec.ir import dims
 from stagec.ir.dims import Size
 
@@ -23,7 +22,7 @@ KEY_COST = 8
 def first_entries(kernel: Kernel, layout: Layout, stretch: Stretch, count: Size) -> Ptr:
     """The first `count` entries of `stretch` in order, or all if it has fewer."""
     b, dtype, wanted = kernel.builder, key_dtype(stretch.dtype), kernel.value(count)
-    vectors = kernel.vectors_for(KEY_COST + sum(map(cost_of, kernel.graph.nodes)))
+    vectors = kernel.vectors_for(KEY_COST + kernel.cost)
     width = vectors * kernel.target.lanes(dtype)
     most_held = 2 * count + width
     room, staged = Room.of(kernel, layout, most_held + width), kernel.scratch(dtype, width)

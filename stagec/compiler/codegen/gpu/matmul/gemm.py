@@ -21,7 +21,6 @@ from stagec.compiler.codegen.gpu.matmul.loaders import Store, TileLoader
 from stagec.compiler.codegen.gpu.matmul.problem import Problem, SplitK, Sums
 from stagec.compiler.codegen.gpu.matmul.warp_mma import TensorCoreMma, WarpgroupMma, WarpMma
 from stagec.compiler.codegen.gpu.shared_memory import SwizzledTile, commit_copies, wait_for_copies
-from stagec.compiler.passes.accesses import cost_of
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -123,7 +122,7 @@ class Gemm:
         per_thread = block_m * block_n // kernel.threads
         width = 1 if is_column_major else min(problem.store_width, per_thread)
         vectors = per_thread // width
-        affordable = MOST_COST // (width * sum(map(cost_of, kernel.graph.nodes)))
+        affordable = MOST_COST // (width * kernel.cost)
         unroll = math.gcd(vectors, power_of_two_below(min(affordable, _EPILOGUE_UNROLL)))
 
         def read(number: Size) -> Sums:

@@ -23,7 +23,7 @@ def _mobile_block(x):
     return x + F.conv2d(mixed, _weight(32, 192, 1, 1))
 
 
-IMAGE = 1, 56, 56, 128
+IMAGE, LARGE_IMAGE = (1, 56, 56, 128), (1, 112, 112, 128)
 #: A function and the shapes of its arguments.
 CASES = {
     "matmul": (lambda x: F.relu(x @ _weight(768, 768)), (128, 768)),
@@ -33,7 +33,8 @@ CASES = {
     "conv1d": (_convolution(F.conv1d, 256, 256, 7, padding=9, dilation=3), (1, 400, 256)),
     "strided conv2d": (_convolution(F.conv2d, 128, 128, 3, 3, stride=2, padding=1), IMAGE),
     "conv3d": (_convolution(F.conv3d, 32, 32, 3, 3, 3, padding=1), (1, 16, 16, 16, 32)),
-    "few filters": (_convolution(F.conv2d, 3, 128, 3, 3, padding=1), IMAGE),
+    "few filters": (_convolution(F.conv2d, 3, 128, 3, 3, stride=2, padding=1), LARGE_IMAGE),
+    "spread filters": (_convolution(F.conv2d, 3, 128, 3, 3, padding=1), LARGE_IMAGE),
     "stem": (lambda x: F.conv2d(x, _weight(64, 3, 7, 7), stride=2, padding=3), (1, 3, 224, 224)),
     "winograd": (_convolution(F.conv2d, 256, 256, 3, 3, padding=1), (1, 28, 28, 256)),
     "transposed": (_convolution(F.conv_transpose2d, 128, 64, 4, 4, stride=2, padding=1), IMAGE),

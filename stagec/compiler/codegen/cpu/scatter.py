@@ -56,14 +56,12 @@ class _Scatter:
         self.kernel, self.node, self.op = kernel, node, scatter_of(node)
         self.x, self.updates, *self.indices = node.inputs
         self.result = node.output if node.outputs else self.x
-        self.is_final = node is kernel.root
-        #: The memory that is updated, and the last axes of the result that it holds.
-        self.held = self.x.shape if self.is_final else slab_shape(node)
-        self.memory = (
-            kernel.memory[self.result]
-            if self.is_final
-            else kernel.scratch(self.x.dtype, dims.product(self.held))
-        )
+        # The `memory` that is updated has the last axes of the result, whose sizes are `held`.
+        if node is kernel.root:
+            self.memory, self.held = kernel.memory[self.result], self.x.shape
+        else:
+            self.held = slab_shape(node)
+            self.memory = kernel.scratch(self.x.dtype, dims.product(self.held))
         self.free = free_axes(node)
         self.trailing = self._find_trailing_axes()
         self.picked = [axis for axis in _long_axes(self.x.shape) if axis not in self.free]
@@ -86,13 +84,10 @@ class _Scatter:
         """Whether the run-time indices vary along any of these free axes."""
         point = Variables("s").over(self.updates.shape)
         variables = variables_in(tuple(point[self.free[axis]] for axis in axes))
-        picks = self._picks(point)
-        return any(
-            variables
-            & variables_in(behind_views(indices, broadcast_index(picks, indices.shape))[1])
-            for axis, indices in enumerate(self.indices, self.op.axis)
-            if axis not in self.free
-        )
+        picks, axes_of_indices = self._picks(point), enumerate(self.indices, self.op.axis)
+        given = [indices for axis, indices in axes_of_indices if axis not in self.free]
+        read = (behind_views(x, broadcast_index(picks, x.shape))[1] for x in given)
+        return any(variables & variables_in(index) for index in read)
 
     def emit(self) -> None:
         kernel, shape = self.kernel, self.x.shape
@@ -113,7 +108,7 @@ class _Scatter:
             if self.result is not self.x:
                 self._copy(part)
             self._update_all(part)
-            if not self.is_final:
+            if self.node is not kernel.root:
                 self._each_element(part, self._finish)
 
     def _updates_in_row(self, outer: Sequence[int]) -> Size:

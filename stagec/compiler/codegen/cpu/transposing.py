@@ -55,16 +55,17 @@ def _transpose(
 
 def _transposed(square: list[Val]) -> list[Val]:
     """Transposes a square of vectors, by swapping the off-diagonal blocks of each size in turn."""
-    side = len(square)
-    block = side // 2
+    square, block = list(square), len(square) // 2
     while block:
-        # Two vectors that are `block` apart exchange blocks of lanes. The upper one gets the even
-        # blocks of both, and the lower one the odd blocks. Lanes from `side` on are the lower's.
-        even = [side + lane - block if lane & block else lane for lane in range(side)]
-        odd = [lane + block for lane in even]
-        swapped = []
-        for line in range(side):
-            upper, lower = square[line & ~block], square[line | block]
-            swapped.append(upper.shuffle(lower, odd if line & block else even))
-        square, block = swapped, block // 2
+        for upper in (line for line in range(len(square)) if not line & block):
+            lower = upper + block
+            square[upper], square[lower] = exchange_blocks(square[upper], square[lower], block)
+        block //= 2
     return square
+
+
+def exchange_blocks(first: Val, second: Val, block: int) -> tuple[Val, Val]:
+    """The even blocks of so many lanes, from the two vectors in turn, and then the odd blocks."""
+    width = first.lanes
+    even = [width + lane - block if lane & block else lane for lane in range(width)]
+    return first.shuffle(second, even), first.shuffle(second, [lane + block for lane in even])

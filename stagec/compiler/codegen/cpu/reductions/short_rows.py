@@ -16,6 +16,7 @@ from stagec.compiler.codegen.common.reads import RowAxes, terms_per_result
 from stagec.compiler.codegen.common.sizes import Span, count_of, index_along, multiple_of
 from stagec.compiler.codegen.cpu.kernel import Kernel, split_evenly
 from stagec.compiler.codegen.cpu.reductions.rows import Rows
+from stagec.compiler.codegen.cpu.transposing import exchange_blocks
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node, Value
@@ -109,6 +110,4 @@ def _joined(rows: Ptr, width: int, step: int, combine: Combine) -> Val:
         return rows.load(width)
     upper = _joined(rows, width, 2 * step, combine)
     lower = _joined(rows + step * width, width, 2 * step, combine)
-    # Blocks of `step` lanes come from the two in turn. Lanes from `width` on are the lower's.
-    even = [width + lane - step if lane & step else lane for lane in range(width)]
-    return combine(upper.shuffle(lower, even), upper.shuffle(lower, [lane + step for lane in even]))
+    return combine(*exchange_blocks(upper, lower, step))

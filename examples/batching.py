@@ -2,7 +2,7 @@
 
 One program serves every call: it reads a prompt as a batch of one, and then takes a token of each
 conversation that is replying. A conversation gets the same tokens as it would alone. Only int4
-weights can turn a near tie, since a few rows of them are summed in another order than many.
+weights with float activations can turn a near tie, as few rows are summed in another order there.
 """
 
 from __future__ import annotations

@@ -20,6 +20,7 @@ from examples.hub import model_folder
 from examples.sampling import Sampling
 from examples.slots import CACHE_DTYPES
 from examples.streaming import stream_text
+from stagec import Quantization
 
 
 @dataclasses.dataclass
@@ -84,7 +85,13 @@ def parse_options() -> argparse.Namespace:
         "--cache", choices=CACHE_DTYPES, default="float32", help="the dtype of keys and values"
     )
     script.add_quantize_option(parser)
-    return parser.parse_args()
+    parser.add_argument(
+        "--activations", action="store_true", help="round activations too, for prompts and batches"
+    )
+    options = parser.parse_args()
+    if options.activations and options.quantize is None:
+        parser.error("--activations needs --quantize")
+    return options
 
 
 def start_chats(options: argparse.Namespace, count: int) -> list[Chat]:
@@ -104,7 +111,7 @@ def start_chats(options: argparse.Namespace, count: int) -> list[Chat]:
         lambda: stage_batch(model, config, options.cache).to(options.device),
         llama_model.read_weights(folder),
         config.layer_count,
-        options.quantize,
+        options.quantize and Quantization(options.quantize, activations=options.activations),
     )
     batch = Batch(config, run, count, options.cache)
     system: list[Message] = []

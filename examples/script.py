@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 from tokenizers import Tokenizer
 
-from stagec import CPU, DeviceRef, StagecError, compilation
+from stagec import CPU, DeviceRef, Quantization, StagecError, compilation
 
 
 def option_parser(description: str | None, model: str) -> argparse.ArgumentParser:
@@ -68,7 +68,7 @@ def compile_and_report(
     stage: Callable[[], compilation.StagedGraph],
     weights: Mapping[str, object],
     layers: int,
-    quantize: str | None = None,
+    quantize: Quantization | str | None = None,
 ) -> compilation.CompiledFunction:
     """Stages, compiles and binds a model, and prints how long that took."""
     started = time.perf_counter()

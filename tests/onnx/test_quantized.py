@@ -6,8 +6,16 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import stagec.onnx
-from stagec.errors import StagecError
+from stagec import DType
+from stagec.compiler import driver
+from stagec.compiler.passes.decompose import decompose
+from stagec.compiler.passes.dots import instruction_for
+from stagec.compiler.passes.fusion import fuse
+from stagec.errors import StagecError, WeightError
+from stagec.graph.access import program_of
+from stagec.runtime.target import host_target, named_target
 from tests.helpers import assert_close
+from tests.kernels.assembly import inner_loops
 from tests.kernels.emulated_dots import emulate
 from tests.kernels.test_dots import extremes
 from tests.onnx.texts import by_onnx_runtime, op_counts, parsed
@@ -121,6 +129,13 @@ def test_convolutions_are_exact_and_export(case):
     np.testing.assert_array_equal(by_onnx_runtime(stagec.onnx.to_model(graph), inputs)[0], expected)
 
 
+def test_all_operands_of_a_convolution_may_be_inputs():
+    x, w = extremes("uint8", 1, 4, 5), extremes("uint8", 3, 4, 2)
+    inputs = {"x": x, "w": w, "xz": np.array(5, np.uint8), "wz": np.array([200], np.uint8)}
+    _, (y,) = run(model_of("y = ConvInteger(x, w, xz, wz)", inputs), inputs)
+    np.testing.assert_array_equal(y, summed_windows(x.astype(int) - 5, w.astype(int) - 200))
+
+
 @sweep
 @pytest.mark.parametrize("case", CONVOLUTIONS)
 @pytest.mark.parametrize(
@@ -135,6 +150,64 @@ def test_convolutions_of_every_kind_are_exact(case, instruction, left, right, mo
     if instruction:
         emulate(monkeypatch, instruction)
     check_convolution(*case, left, right)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("columns", [70, *(pytest.param(n, marks=sweep) for n in (5, 24))])
+def test_weights_of_7_bits_are_exact_and_cannot_be_replaced_by_wider_ones(columns):
+    w = np.clip(extremes("int8", 1602, columns), -64, 64)
+    model = model_of("y = MatMulInteger(x, w)", {"x": extremes("uint8", 1, 1602)}, w=w)
+    graph = stagec.onnx.load(model)
+    graph.finalize()
+    for rows in (1, 2, 3, 53):
+        x = extremes("uint8", rows, 1602)
+        np.testing.assert_array_equal(graph.run([x])[0], x.astype(int) @ w)
+    wider = extremes("int8", *w.shape)
+    if instruction_for(host_target(), DType.uint8, DType.int8) == "pmaddwd":
+        with pytest.raises(WeightError, match="'w' has numbers beyond 7 bits"):
+            graph.bind_weights({"w": wider})
+    else:
+        graph.bind_weights({"w": wider})
+        np.testing.assert_array_equal(graph.run([x])[0], x.astype(int) @ wider)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("level", "columns"),
+    [
+        ("x86-64-v3", 96),
+        *(
+            pytest.param(f"x86-64-v{v}", n, marks=sweep)
+            for v in (2, 3, 4)
+            for n in (8, 24, 48, 256)
+        ),
+    ],
+)
+def test_weights_of_7_bits_are_multiplied_in_pairs_within_registers(level, columns):
+    w = np.clip(extremes("int8", 256, columns), -64, 64)
+    graph = stagec.onnx.load(
+        model_of("y = MatMulInteger(x, w)", {"x": extremes("uint8", 1, 256)}, w=w)
+    )
+    module = program_of(graph, "test").staged()._program
+    loops = inner_loops(driver.lower_to(module, "assembly", named_target(level)))
+    paired = [loop for loop in loops if any("pmaddubsw" in line for line in loop.instructions)]
+    assert paired
+    assert not any(loop.stack_accesses for loop in paired)
+
+
+def test_codes_between_two_convolutions_are_stored_as_bytes():
+    inputs = {"x": extremes("uint8", 1, 8, 9, 9)}
+    nodes = """a = DequantizeLinear(x, s, z) b = DequantizeLinear(w, s) c = Conv(a, b, bias)
+        q = QuantizeLinear(c, t, z) d = DequantizeLinear(q, t, z) e = DequantizeLinear(v, s)
+        y = Conv<group = 32>(d, e)"""
+    weights = {"w": extremes("int8", 32, 8, 1, 1), "v": extremes("int8", 32, 1, 3, 3)}
+    weights |= {"s": np.float32(1 / 64), "t": np.float32(1 / 8), "z": np.uint8(99)}
+    model = model_of(nodes, inputs, bias=np.arange(32, dtype=np.float32), **weights)
+    graph, (y,) = run(model, inputs)
+    np.testing.assert_array_equal(y, ReferenceEvaluator(model).run(None, inputs)[0])
+    kernels = fuse(decompose(program_of(graph, "test").staged()._program.entry)).nodes
+    stored = [value for node in kernels for value in node.outputs if value.shape[1:] == (9, 9, 32)]
+    assert [value.dtype for value in stored] == [DType.uint8]
 
 
 def test_dynamic_quantization_is_that_of_the_reference():
@@ -188,11 +261,22 @@ def test_a_weight_that_alone_is_quantized_stays_8_bit(product, x_shape, w_shape,
     assert graph.compiled._function.packed.block.nbytes < 1.1 * w.nbytes
 
 
-@pytest.mark.parametrize(("scale", "zero", "is_same"), [("s", "z", True), ("s", "other", False)])
-def test_a_pool_between_equal_quantizations_works_on_the_codes(scale, zero, is_same):
+@sweep
+@pytest.mark.parametrize("zero", [0, 9])
+def test_attention_on_dequantized_tensors(zero):
+    inputs = {name: extremes("int8", 2, 3, 20, 16) for name in "qkv"}
+    nodes = """a = DequantizeLinear(q, s, z) b = DequantizeLinear(k, s, z)
+        c = DequantizeLinear(v, s, z) t = Transpose<perm = [0, 1, 3, 2]>(b)
+        scores = MatMul(a, t) p = Softmax(scores) y = MatMul(p, c)"""
+    model = model_of(nodes, inputs, s=scales() / 2, z=np.int8(zero))
+    assert_close(run(model, inputs)[1][0], ReferenceEvaluator(model).run(None, inputs)[0])
+
+
+@pytest.mark.parametrize(("zero", "is_same"), [("z", True), ("other", False)])
+def test_a_pool_between_equal_quantizations_works_on_the_codes(zero, is_same):
     inputs = {"x": extremes("uint8", 1, 3, 6, 6)}
     nodes = f"""a = DequantizeLinear(x, s, z) b = MaxPool<kernel_shape = [2, 2]>(a)
-        y = QuantizeLinear(b, {scale}, {zero})"""
+        y = QuantizeLinear(b, s, {zero})"""
     model = model_of(nodes, inputs, s=scales(), z=np.uint8(9), other=np.uint8(20))
     graph, (y,) = run(model, inputs)
     np.testing.assert_array_equal(y, by_onnx_runtime(model, inputs)[0])

@@ -174,13 +174,6 @@ def state_of(node: OnnxNode) -> ModelState:
     return node._tracer.state
 
 
-def fixed_elements(node: OnnxNode, tensor: Tensor) -> Array | None:
-    """Like `node.known`, but it also reads an initializer of any size."""
-    op, weights = traced_value(tensor).op, state_of(node).weights
-    is_stored = isinstance(op, ops.Weight) and op.weight_name in weights
-    return weights[op.weight_name].read() if is_stored else node.known(tensor)
-
-
 def describe(node: onnx.NodeProto) -> str:
     """What errors call a node."""
     return f"the {text_of(node.op_type)} node {node_name(node)!r}"

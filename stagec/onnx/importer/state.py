@@ -12,7 +12,7 @@ from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.capture import Scope
 from stagec.graph.core.names import free_name
 from stagec.ir import ops
-from stagec.ir.dtypes import DType
+from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Node, Value
 from stagec.onnx.importer.files import ModelSource, StoredTensor
 from stagec.onnx.importer.folding import ConstantFolder, active_scope, traced_value
@@ -46,6 +46,8 @@ class ModelState:
         self.weights: dict[str, StoredTensor] = {}
         #: What each result of `DequantizeLinear` was made from.
         self.dequantized: dict[Value, Quantized] = {}
+        #: The floats that integer products have given in place of products of such results.
+        self.integer_products: set[Value] = set()
         self._source = source
         #: By the `id` of each `TensorProto`. The entry holds the proto, so its id is not reused.
         self._literals: dict[int, tuple[Any, Literal]] = {}
@@ -68,6 +70,11 @@ class ModelState:
         name = free_name(data.name.lstrip(ops.SNAPSHOT_PREFIX[0]) or "weight", self.weights)
         self.weights[name] = data
         return ops.Weight(name, data.type, False)
+
+    def stored_elements(self, value: Value) -> Array | None:
+        """The elements that the model gives `value`, if that is one of its weights."""
+        name = value.op.weight_name if isinstance(value.op, ops.Weight) else ""
+        return self.weights[name].read() if name in self.weights else None
 
     def tensor(self, entry: Entry) -> Any:
         """An entry as an operand. A `Literal` gets a node in the graph that is being traced."""

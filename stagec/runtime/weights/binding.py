@@ -63,7 +63,18 @@ class Packer:
         try:
             self._workspace.run(self._recipes[item.recipe], pack_arguments([*inputs, place]))
         except OutOfRangeError as error:  # A recipe checks only that its format holds the values.
+            if all(array.dtype.kind in "iu" for array in inputs):
+                raise _too_wide(item, error.location) from None
             raise _unquantizable(item, inputs, error.location) from None
+
+
+def _too_wide(item: Stored, location: Location | None) -> WeightError:
+    name = next(source for source in item.sources if isinstance(source, str))
+    return WeightError(
+        f"weight {name!r} has numbers beyond 7 bits, but the program was compiled from an ONNX "
+        "model in which it had none; load a model that holds the new weights instead",
+        location,
+    )
 
 
 def _unquantizable(item: Stored, inputs: list[Array], location: Location | None) -> WeightError:

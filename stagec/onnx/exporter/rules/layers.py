@@ -30,6 +30,10 @@ def _matmul(scope: Scope, op: ops.MatMul, left: Term, right: Term) -> Term:
     return scope.compute("MatMul", left, right, shape=shape)
 
 
+def _small_weight(scope: Scope, op: ops.SmallWeight, x: Term) -> Term:
+    return x
+
+
 def _relu(scope: Scope, op: ops.Relu, x: Term) -> Term:
     has_relu = scope.supports("Relu", x.dtype.widened)
     return scope.compute("Relu", x) if has_relu else x.map("maximum", 0)
@@ -197,6 +201,7 @@ def _streamed_attention(
 
 RULES: dict[type[Op], Rule] = {
     ops.MatMul: _matmul,
+    ops.SmallWeight: _small_weight,
     ops.Relu: _relu,
     ops.LeakyRelu: _leaky_relu,
     ops.Sigmoid: _sigmoid,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from stagec import functional as F
+from stagec.compiler.passes.patterns import behind, operands_of
 from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
@@ -26,7 +27,7 @@ from stagec.onnx.importer.converters.integer_products import (
 )
 from stagec.onnx.importer.folding import traced_value
 from stagec.onnx.importer.node import OnnxNode, state_of
-from stagec.onnx.importer.quantized import Codes, Quantized
+from stagec.onnx.importer.quantized import Codes, Quantized, rounded_to
 
 #: Within these scales, no code overflows or loses a bit on its way to float32 and back.
 _LEAST_SCALE, _MOST_SCALE = 1e-30, 1e30
@@ -71,20 +72,42 @@ def _moved(op: Op, x: Tensor, rank: int) -> Tensor:
     return emit(op, F.reshape(x, (1,) * (rank - x.ndim) + x.shape)) if x.ndim else x
 
 
-def same_codes(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | int) -> Tensor | None:
-    """The codes behind `x`, if they have this scale and this zero point."""
-    step = node.known(scale) if scale.size == 1 else None
-    if step is None or not _LEAST_SCALE < step.item() < _MOST_SCALE or not isinstance(zero, int):
-        return None
-    source = _source(node, traced_value(x), _picks_elements)
-    if source is None or source.varying_axes() or not isinstance(source.codes.zero, int):
-        return None
-    is_same = source.codes.zero == zero and node.known(source.scale) == step.item()
-    return source.codes.values if is_same else None
+def quantized(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | int, dtype: DType) -> Tensor:
+    """The codes of `x`. They are those that it was made from, if they are sure to be the same."""
+    step = node.known(scale) if scale.size == 1 and scale.dtype is DType.float32 else None
+    if step is not None and _LEAST_SCALE < step.item() < _MOST_SCALE and isinstance(zero, int):
+        source = _source(node, traced_value(x), _picks_elements)
+        if source and not source.varying_axes() and node.known(source.scale) == step:
+            values, own_zero = source.codes
+            if values.dtype is dtype and isinstance(own_zero, int) and own_zero == zero:
+                return values
+        # A division would outlast the rest of an epilogue, whose rounding is not ONNX's anyway.
+        if _before_bias(traced_value(x)) in state_of(node).integer_products:
+            return rounded_to(dtype, x * (1 / scale), zero)
+    return rounded_to(dtype, x / scale, zero)
+
+
+def _before_bias(value: Value) -> Value:
+    """`value` before its ReLU and its addition, where it has those."""
+    value = behind(value, ops.Relu)
+    return (operands_of(value, "add") or [value])[0]
+
+
+def _scaled(node: OnnxNode, sums: Tensor, scale: Tensor) -> Tensor:
+    product = convert(sums, scale.dtype) * scale
+    state_of(node).integer_products.add(traced_value(product))
+    return product
 
 
 def _fits_int32(terms: Size) -> bool:
     return dims.bounds(terms)[1] <= MOST_INT32_TERMS
+
+
+def _symmetric_weight(codes: Codes) -> Tensor | None:
+    """The codes as int8, if they are a weight that then has no zero point."""
+    is_weight = isinstance(behind(traced_value(codes.values), View).op, ops.Weight)
+    signed = codes.signed()
+    return signed.values if is_weight and signed.is_symmetric else None
 
 
 def matmul_of(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
@@ -94,12 +117,11 @@ def matmul_of(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
         return F.matmul(*with_common_batch(a, b))
     has_rows = left is not None and a.ndim > 1 and -1 not in left.varying_axes()
     if left is not None and has_rows and _fits_int32(b.shape[-2]):
-        sums = integer_matmul(left.codes, right.codes)
-        return convert(sums, a.dtype) * (left.scale * right.scale)
-    codes = right.codes.signed()
-    if not codes.is_symmetric or a.ndim < 2:
+        sums = integer_matmul(node, left.codes, right.codes)
+        return _scaled(node, sums, left.scale * right.scale)
+    if a.ndim < 2 or (codes := _symmetric_weight(right.codes)) is None:
         return F.matmul(*with_common_batch(a, b))
-    return emit(ops.MatMul(a.dtype), *with_common_batch(a, codes.values)) * right.scale
+    return emit(ops.MatMul(a.dtype), *with_common_batch(a, codes)) * right.scale
 
 
 def conv_of(node: OnnxNode, op: ops.Convolution, x: Tensor, weight: Tensor) -> Tensor:
@@ -109,10 +131,8 @@ def conv_of(node: OnnxNode, op: ops.Convolution, x: Tensor, weight: Tensor) -> T
         return emit(op, x, weight)
     scale = per_channel(filters.scale, x)
     if images and not images.varying_axes() and _fits_int32(dims.product(weight.shape[1:])):
-        return convert(integer_conv(op, images.codes, filters.codes), x.dtype) * (
-            images.scale * scale
-        )
-    codes = filters.codes.signed()
-    if not codes.is_symmetric:
+        sums = integer_conv(node, op, images.codes, filters.codes)
+        return _scaled(node, sums, images.scale * scale)
+    if (codes := _symmetric_weight(filters.codes)) is None:
         return emit(op, x, weight)
-    return emit(op, x, convert(codes.values, x.dtype)) * scale
+    return emit(op, x, convert(codes, x.dtype)) * scale

@@ -31,7 +31,7 @@ def _codes(node: OnnxNode, y: Tensor, dtype: DType, scale: Tensor, zero: Tensor 
     return rounded_to(dtype, y / per_column(scale), zero_point(node, zero))
 
 
-def _on_floats(function: Callable[..., Tensor], arity: int = 1) -> Converter:
+def _on_floats(function: Callable[..., Tensor], arity: int = 1) -> Callable[..., Tensor]:
     """The converter of an op that dequantizes its operands, and quantizes what `function` gives."""
 
     def converter(node: OnnxNode, *inputs: Any) -> Tensor:
@@ -64,7 +64,7 @@ def _where(node: OnnxNode, condition: Tensor, *inputs: Any) -> Tensor:
 def _gemm(node: OnnxNode, *inputs: Any) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = padded_with_none(inputs, 9)
     left, right = a.mT if node["transA"] else a, b.mT if node["transB"] else b
-    sums = quantization.matmul_integer(node, left, right, a_zero, b_zero)
+    sums: Tensor = quantization.matmul_integer(node, left, right, a_zero, b_zero)
     sums = sums if bias is None else sums + bias
     factor = node.get("alpha", 1.0) * per_column(a_scale) * per_column(b_scale)
     if scale is None:

@@ -22,9 +22,10 @@ from stagec.onnx.importer.converters.common import (
     per_channel,
 )
 from stagec.onnx.importer.converters.convolution import SlidingWindow, convolve_by_matmul
-from stagec.onnx.importer.converters.dequantized import dequantized, same_codes
+from stagec.onnx.importer.converters.dequantized import dequantized, quantized
 from stagec.onnx.importer.converters.integer_products import integer_conv, integer_matmul
-from stagec.onnx.importer.node import OnnxNode, fixed_elements
+from stagec.onnx.importer.folding import traced_value
+from stagec.onnx.importer.node import OnnxNode, state_of
 from stagec.onnx.importer.quantized import Codes, Quantized, rounded_to
 from stagec.onnx.importer.schemas import dtype_of
 
@@ -38,7 +39,8 @@ def zero_point(
     """A zero point as `Codes` holds it. If it is several numbers, `shaped` gives them a shape."""
     if zero is None:
         return 0
-    numbers = fixed_elements(node, zero)
+    stored = state_of(node).stored_elements(traced_value(zero))
+    numbers = node.known(zero) if stored is None else stored
     if numbers is not None and numbers.size and numbers.min() == numbers.max():
         return int(numbers.min())
     return convert(F.reshape(zero, ()) if zero.size == 1 else shaped(zero), DType.int32)
@@ -61,10 +63,7 @@ def quantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = Non
     precision = dtype_of(node["precision"]) if node["precision"] else scale.dtype
     shaped = partial(_broadcastable, node, x)
     step, offset = convert(shaped(scale), precision), zero_point(node, zero, shaped)
-    codes = same_codes(node, x, step, offset) if precision is DType.float32 else None
-    if codes is not None and codes.dtype is dtype:
-        return codes
-    return rounded_to(dtype, convert(x, precision) / step, offset)
+    return quantized(node, convert(x, precision), step, offset, dtype)
 
 
 @converts("DequantizeLinear")
@@ -120,7 +119,7 @@ def matmul_integer(
     node: OnnxNode, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
     left, right = _bytes(a, zero_point(node, a_zero, _per_row)), _bytes(b, zero_point(node, b_zero))
-    return integer_matmul(left, right)
+    return integer_matmul(node, left, right)
 
 
 def requantized(node: OnnxNode, sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
@@ -146,7 +145,7 @@ def conv_integer(
     filters = _bytes(w, zero_point(node, w_zero, lambda zero: along_axis(zero, 0, w)))
     sliding = SlidingWindow.of(node, x, w.shape[2:])
     if op := sliding.convolution(node["group"]):
-        return integer_conv(op, images, filters)
+        return integer_conv(node, op, images, filters)
     return convolve_by_matmul(images.centered(), filters.centered(), sliding, node["group"])
 
 

@@ -1577,6 +1577,15 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // The int8 weight `x` itself, none of whose elements is larger in size than `PAIRED_LIMIT`.
+  //
+  // If a kernel relies on that, binding checks it.
+  irdl.operation @small_weight {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
   // `exp(x)` divided by its sum along `axis`.
   irdl.operation @softmax {
     %x = irdl.base "!builtin.tensor"

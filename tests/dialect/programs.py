@@ -134,6 +134,7 @@ def every_op():
             (ops.Int4MatMul(20, 16), x, i32(1, 24, 4)),
             (ops.RoundGroups(16, 4), x),
             (ops.GroupedMatMul(20, 16, "sdot"), i32(3, 6), TensorType("int8", [3, 4, 32])),
+            (ops.SmallWeight(), TensorType("int8", [3, 8])),
             (ops.DotMatMul(20, "sdot"), TensorType("int8", [3, 8]), TensorType("int8", [3, 2, 32])),
             (ops.WinogradConv(20), f32(1, 5, 6, 3), f32(16, 2, 3, 16)),
             (ops.PhasedConv((2,), (1,), (0,), 3, 2, False), f32(1, 9, 5), f32(1, 2, 1, 5, 8)),

@@ -6,12 +6,13 @@ An instruction takes its integers with one sign only. An operand of the other si
 
 from __future__ import annotations
 
-from stagec.compiler.passes.packing import pack_panels, width_for_columns
+from stagec.compiler.passes.packing import Asserted, pack_panels, width_for_columns
+from stagec.compiler.passes.patterns import scalar_of
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
 from stagec.ir.op import View
-from stagec.ir.ops.dots import DOTS
+from stagec.ir.ops.dots import DOTS, PAIRED_LIMIT
 from stagec.ir.ops.terms import Term
 from stagec.runtime.target import CpuTarget, Target, enabled_features
 
@@ -40,11 +41,15 @@ def by_dot_products(left: Term, right: Term, is_weight: bool, target: Target) ->
     if instruction is None or not (is_weight or _pays_for_packing(left, right)):
         return None
     assert isinstance(target, CpuTarget)
+    can_pair = instruction == "pmaddwd" and "ssse3" in enabled_features(target.features)
+    are_small = _are_small(right) if can_pair and is_weight else None
+    instruction = instruction if are_small is None else "pmaddubsw"
     dot = DOTS[instruction]
     left_shift, right_shift = _shift(left.dtype, dot.left), _shift(right.dtype, dot.right)
     rows, columns = _stored_as(left, dot.left), _shifted(right, dot.right)
     width = width_for_columns(target, dot.accumulator, right.shape[-1])
     panels = interleaved(in_whole_steps(columns, -2, dot.terms), dot.terms, width)
+    panels = panels if are_small is None else panels.apply(Asserted(), are_small)
     op = ops.DotMatMul(right.shape[-1], instruction)
     product = in_whole_steps(rows, -1, dot.terms).apply(op, panels)
     # With l = left + a and r = right + b: left * right = l * r - a * r - b * left.
@@ -53,6 +58,18 @@ def by_dot_products(left: Term, right: Term, is_weight: bool, target: Target) ->
     if right_shift:
         product -= left.cast(DType.int32).reduce("sum", -1) * right_shift
     return product
+
+
+def _are_small(right: Term) -> Term | None:
+    """If `right` holds only zeros and a weight that is marked as small: whether that is true."""
+    value = right.value
+    while not isinstance(value.op, ops.SmallWeight):
+        is_padded = isinstance(value.op, ops.Pad) and scalar_of(value.operands[1]) == 0
+        if not (is_padded or isinstance(value.op, View)):
+            return None
+        value = value.operands[0]
+    weight = Term(right.emit, value).reshape(value.type.size)
+    return ((weight >= -PAIRED_LIMIT) & (weight <= PAIRED_LIMIT)).reduce("min", 0)
 
 
 def _pays_for_packing(left: Term, right: Term) -> bool:

@@ -88,6 +88,7 @@ def epilogue_ends(graph: Graph, starts: Iterable[Value]) -> set[Value]:
     """Where the epilogue of each of `starts` ends: the elementwise work that can join its kernel.
 
     That is the last computed value through which all uses of the start pass, element for element.
+    Once that has been an 8-bit integer, wider values are better left to the kernels that read them.
     """
     readers, results = graph.readers(), set(graph.results)
     positions = {node: position for position, node in enumerate(graph.nodes)}
@@ -103,7 +104,8 @@ def epilogue_ends(graph: Graph, starts: Iterable[Value]) -> set[Value]:
             if not waiting:
                 break
             value = graph.nodes[heapq.heappop(waiting)].output
-            if not waiting and not isinstance(value.op, View):
+            is_wider = end is not None and end.dtype in ops.BYTES and value.dtype not in ops.BYTES
+            if not (waiting or is_wider or isinstance(value.op, View)):
                 end = value
         return end
 

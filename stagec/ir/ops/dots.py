@@ -8,8 +8,10 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.ir import dims
-from stagec.ir.dims import Size
+from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array, DType
+from stagec.ir.indices import Index
+from stagec.ir.op import Batching, View
 from stagec.ir.ops.linalg import MatMul
 from stagec.ir.ops.scheduled import Packed
 from stagec.ir.rules import Rules
@@ -28,11 +30,37 @@ class Dot(NamedTuple):
 #: The kinds, by the names that programs know them by.
 DOTS = {
     "pmaddwd": Dot(DType.int16, DType.int8, 2, DType.int32),
+    "pmaddubsw": Dot(DType.uint8, DType.int8, 4, DType.int32),
     "vpdpbusd": Dot(DType.uint8, DType.int8, 4, DType.int32),
     "vdpbf16ps": Dot(DType.bfloat16, DType.bfloat16, 2, DType.float32),
     "sdot": Dot(DType.int8, DType.int8, 4, DType.int32),
     "bfdot": Dot(DType.bfloat16, DType.bfloat16, 2, DType.float32),
 }
+#: "pmaddubsw" adds pairs of products in 16 bits, so it is exact only for weights up to this size.
+PAIRED_LIMIT = 64
+
+
+class SmallWeight(View):
+    """The int8 weight `x` itself, none of whose elements is larger in size than `PAIRED_LIMIT`.
+
+    If a kernel relies on that, binding checks it.
+    """
+
+    mnemonic = "small_weight"
+    batching = Batching.ELEMENTWISE
+    keeps_type = True
+    is_internal = True
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        if x.dtype is not DType.int8:
+            raise InvalidTypeError(f"it is defined for int8, not {x.dtype}")
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        return x
+
+    def source_index(self, index: Index, source: Shape) -> Index:
+        return index
 
 
 class DotMatMul(Packed):

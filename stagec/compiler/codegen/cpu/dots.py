@@ -11,6 +11,7 @@ from typing import NamedTuple
 from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.cpu.blocking import blocking_for
 from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Rows, Runs, Tiling
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -18,6 +19,7 @@ from stagec.ir.ops.dots import DOTS
 from stagec.runtime.target import CpuTarget, enabled_features
 
 _WORDS = {2: DType.int16, 4: DType.int32}
+_TWO_ONES = 0x0001_0001
 
 
 class Intrinsic(NamedTuple):
@@ -33,6 +35,11 @@ INTRINSICS = {
         4: Intrinsic("llvm.x86.sse2.pmadd.wd"),
         8: Intrinsic("llvm.x86.avx2.pmadd.wd", "avx2"),
         16: Intrinsic("llvm.x86.avx512.pmaddw.d.512", "avx512bw"),
+    },
+    "pmaddubsw": {
+        4: Intrinsic("llvm.x86.ssse3.pmadd.ub.sw.128"),
+        8: Intrinsic("llvm.x86.avx2.pmadd.ub.sw", "avx2"),
+        16: Intrinsic("llvm.x86.avx512.pmaddubs.w.512", "avx512bw"),
     },
     "vpdpbusd": {
         4: Intrinsic("llvm.x86.avx512.vpdpbusd.128"),
@@ -64,6 +71,10 @@ def add_products(instruction: str, left: Val, right: Val, sums: Val) -> Val:
     operands = [b.retyped(x, terms) for x in (left, right)]
     if instruction == "pmaddwd":  # It only multiplies.
         return sums + b.intrinsic(intrinsic.name, operands, sums.dtype, sums.lanes)
+    if instruction == "pmaddubsw":  # It gives two halves of each sum.
+        pairs = b.intrinsic(intrinsic.name, operands, DType.int16, 2 * sums.lanes)
+        words = b.reinterpret(pairs, DType.int32)
+        return add_products("pmaddwd", words, words.like(_TWO_ONES), sums)
     return b.intrinsic(intrinsic.name, [sums, *operands], sums.dtype, sums.lanes)
 
 
@@ -75,8 +86,11 @@ class DotTiling(Tiling):
         word = _WORDS[dot.terms * dot.right.itemsize]
         super().__init__(target, rows, dot.accumulator, word, width)
         self.factors, self.terms = dot.left, dot.terms
-        if instruction == "pmaddwd":  # LLVM would regroup the sums of several steps, and spill.
-            self._unroll = 1
+        if instruction in ("pmaddwd", "pmaddubsw"):
+            self._unroll = 1  # LLVM would regroup the sums of several steps, and spill.
+        if instruction == "pmaddubsw":  # Its ones and its pairs take the registers of some sums.
+            sums, vectors = blocking_for(target).sums * 3 // 4, width // target.lanes(DType.int32)
+            self.height = min(self.height, sums // vectors)
 
     def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
         return column // self.width, row // self.terms

@@ -1,5 +1,6 @@
 """`Quantization(..., activations=True)`: what is rounded, and what multiplies it."""
 
+import itertools
 from dataclasses import replace
 
 import ml_dtypes
@@ -18,6 +19,7 @@ from stagec.compiler.passes.prepare import prepare_weights
 from stagec.compiler.passes.rewrite import rewrite
 from stagec.ir import ops
 from stagec.runtime.target import describe_cpu, named_target
+from stagec.support import config
 from tests.kernels.assembly import inner_loops
 from tests.kernels.emulated_dots import emulate
 from tests.kernels.harness import Compiled, assert_close, normal, softmax
@@ -104,6 +106,20 @@ def test_int4_groups_of_every_size(size, instruction, level, monkeypatch):
     if instruction:
         emulate(monkeypatch, instruction)
     check_rows(Quantization("int4", size, activations=True), level)
+
+
+@_SWEEP
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("request_", [INT8, INT4], ids=["int8", "int4"])
+def test_neither_threads_nor_other_rows_change_a_bit(request_, monkeypatch):
+    w, x = normal(1700, 203), normal(131, 1700)
+    run = Compiled(
+        lambda x: x @ weight("w", *w.shape), ["n", 1700], weights={"w": w}, quantize=request_
+    )
+    (expected,) = run(x)
+    for threads, rows in itertools.product((1, 3, 64), (1, 7, 131)):
+        monkeypatch.setattr(config, "threads_for_a_run", lambda count=threads: count)
+        np.testing.assert_array_equal(run(x[:rows])[0], expected[:rows])
 
 
 def test_a_cpu_without_instructions_computes_the_same(monkeypatch):
@@ -218,6 +234,34 @@ def test_bfloat16_rounds_images_and_filters(groups, instruction, monkeypatch):
     assert_close(run(x)[0], convolved(bfloat16(x), bfloat16(w), groups))
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_bfloat16_packs_a_weight_that_the_program_widens(dtype):
+    def project(x):
+        return x @ F.astype(weight("w", 48, 40, dtype=dtype), "float32").T
+
+    module = replace(compilation.stage(project)(normal(3, 40))._program, quantization=BFLOAT16)
+    assert "packed_matmul" in driver.lower_to(module, "prepare", named_target("x86-64-v3"))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("features", "request_", "op"),
+    [
+        ("", INT8, "winograd_conv"),
+        ("", BFLOAT16, "winograd_conv"),
+        (",+avx512vnni", INT8, "dot_matmul"),
+        (",+avx512bf16", BFLOAT16, "dot_matmul"),
+    ],
+)
+def test_winograd_gives_way_to_faster_instructions(features, request_, op):
+    base = named_target("x86-64-v4")
+    target = describe_cpu(base.triple, base.cpu, base.features + features)
+    staged = compilation.stage(lambda x: F.conv2d(x, weight("w", 32, 32, 3, 3), padding=1))
+    module = replace(staged(normal(1, 32, 8, 8))._program, quantization=request_)
+    assert f'"stage.{op}"' in driver.lower_to(module, "prepare", target)
+
+
 def test_bfloat16_rounds_queries_keys_and_values():
     q, k, v = normal(1, 2, 5, 16), normal(1, 2, 9, 16), normal(1, 2, 9, 8)
     run = Compiled(F.attention, q.shape, k.shape, v.shape, quantize=BFLOAT16)
@@ -276,7 +320,7 @@ def test_the_ops_mean_what_their_kernels_compute(format):
     assert_close(y, in_groups(x, module.quantization) @ w)
 
 
-def test_jit_and_artifacts_carry_the_request(tmp_path):
+def test_jit_graphs_and_artifacts_carry_the_request(tmp_path):
     w, x = exactly_stored("int8", 32, 32), normal(2, 32)
 
     def project(x):
@@ -285,7 +329,12 @@ def test_jit_and_artifacts_carry_the_request(tmp_path):
     run = stagec.jit(project, weights={"w": w}, quantize=INT8)
     expected = in_groups(x, INT8) @ w
     assert_close(run(x).to_numpy(), expected)
-    compilation.stage(project)(x).compile({"w": w}, quantize=INT8).export(tmp_path / "model")
+    staged = compilation.stage(project)(x)
+    graph = staged.graph
+    graph.bind_weights({"w": w})
+    graph.finalize(quantize=INT8)
+    assert_close(graph.run([x])[0].to_numpy(), expected)
+    staged.compile({"w": w}, quantize=INT8).export(tmp_path / "model")
     loaded = stagec.load(tmp_path / "model")
     assert loaded._program.quantization == INT8
     assert_close(loaded(x).to_numpy(), expected)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stagec.compiler.passes.accesses import Variables
@@ -68,7 +68,7 @@ def rounded_images(left: Term) -> Rounded | None:
     images = Term(left.emit, source)
     # The peaks of lines come first, so that threads can share a single image.
     peaks = abs(images).reduce("max", *range(2, images.rank)).reduce("max", 1)
-    codes, scales = to_codes(images, peaks)
+    codes, scales = to_codes(images, peaks.map("maximum", 0))  # An empty image has no peak.
     views = _behind(left.value, View, end=padded)[1]
     by_pixel = scales.broadcast(*windows.shape[: images.rank - 1], 1)
     return Rounded(_moved(codes, pads + views), by_pixel.reshape(left.shape[-2], 1))
@@ -76,8 +76,13 @@ def rounded_images(left: Term) -> Rounded | None:
 
 def stored_as(x: Term, dtype: DType) -> Term:
     """`x` as a `dtype` in memory. It is stored ahead of its views and padding."""
+    return ahead_of_views(x, lambda source: source.cast(dtype).apply(ops.Stored()))
+
+
+def ahead_of_views(x: Term, convert: Callable[[Term], Term]) -> Term:
+    """`convert(x)`, done before the views and the zeros that make `x`. It must keep a zero."""
     source, moves = _behind(x.value, View, ops.Pad)
-    return _moved(Term(x.emit, source).cast(dtype).apply(ops.Stored()), moves)
+    return _moved(convert(Term(x.emit, source)), moves)
 
 
 def _are_windows_of_pixels(rows: Value, windows: Value) -> bool:

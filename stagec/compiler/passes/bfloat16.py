@@ -9,15 +9,15 @@ from __future__ import annotations
 from functools import cache
 
 from stagec.compiler.passes import dots
-from stagec.compiler.passes.activations import stored_as
+from stagec.compiler.passes.activations import ahead_of_views, stored_as
 from stagec.compiler.passes.packing import known_at_binding
-from stagec.compiler.passes.patterns import widens
+from stagec.compiler.passes.patterns import behind, widens
 from stagec.compiler.passes.quantize import find_quantized
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Op
+from stagec.ir.op import Op, View
 from stagec.ir.ops.terms import Term
 from stagec.ir.quantization import Quantization
 from stagec.runtime.target import CpuTarget, Target
@@ -34,7 +34,7 @@ def round_operands(entry: Graph, quantization: Quantization | None) -> Graph:
         count = _count_factors(node.op)
         if not count or node.output.dtype is not DType.float32:
             return None
-        sources = map(behind_widening, node.inputs[:count])
+        sources = (behind(x, View, ops.Cast, ops.MayRound) for x in node.inputs[:count])
         if any(x in exact and x in known(rewriter.old) for x in sources):
             return None
         operands = rewriter.operands(node)
@@ -66,4 +66,15 @@ def _count_factors(op: Op) -> int:
 
 
 def _rounded(x: Term) -> Term:
-    return x.cast(DType.bfloat16).widen() if x.dtype.is_float else x
+    x = Term(x.emit, behind(x.value, ops.MayRound))
+    narrow = behind_widening(behind(x.value, View))
+    if narrow.dtype.bits == 8:
+        return x
+    if narrow.dtype.is_half:  # Binding knows a 16-bit weight only as long as it is not widened.
+        return ahead_of_views(x, _narrowed).widen()
+    return _narrowed(x).widen()
+
+
+def _narrowed(x: Term) -> Term:
+    source = Term(x.emit, behind_widening(x.value))
+    return (source if source.dtype.is_half else x).cast(DType.bfloat16)

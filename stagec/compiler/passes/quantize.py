@@ -25,7 +25,7 @@ from stagec.compiler.passes.packing import (
     pack_panels,
     packed_weight,
 )
-from stagec.compiler.passes.patterns import behind
+from stagec.compiler.passes.patterns import SHORTEST_RUN, behind, windows_behind
 from stagec.compiler.passes.rewrite import copy_node
 from stagec.errors import InvalidValueError
 from stagec.ir import dims, ops
@@ -40,6 +40,7 @@ from stagec.runtime.target import CpuTarget, GpuTarget, Target
 
 #: A deeper sum of products of two codes might not fit in 32 bits.
 _MOST_INTEGER_DEPTH = DType.int32.highest // (INT8_MAX + 1) ** 2
+_WORD_BYTES = 4
 #: Up to this many matrices with the same left operand are multiplied as one.
 _MOST_JOINED = 4
 #: Below this, neither the range of a group nor its bfloat16 offset overflows.
@@ -121,6 +122,13 @@ def _refuse_large_matmuls(entry: Graph) -> None:
             )
 
 
+def outruns_winograd(quantization: Quantization | None, target: Target) -> bool:
+    """Whether convolutions are faster as integers than with Winograd's fewer float32 products."""
+    if quantization is None or not quantization.activations or quantization.format != "int8":
+        return False
+    return grouped.instruction_for(target, "int8") not in (None, "pmaddwd")
+
+
 def is_worth_quantizing(matmul: Node) -> bool:
     """Whether a matmul sums in float32, and its right operand is a large float of fixed sizes."""
     right = matmul.inputs[1]
@@ -162,13 +170,22 @@ def _multiply(left: Term, right: Term, request: Quantization, target: Target) ->
     images = rounded_images(left)
     if images is None:
         return _by_groups(left, right, request, target)
-    if request.format == "int8" and int(right.shape[-2]) <= _MOST_INTEGER_DEPTH:
+    if request.format == "int8" and _suits_dot_products(left):
         codes, scales = _int8_weights(right)
         sums = by_dot_products(stored_as(images.codes, DType.int8), codes, True, target)
         if sums is not None:
             return sums.cast(DType.float32) * scales * images.scales
     rows = stored_as(images.codes, DType.float32)
     return _in_float32(rows, right, request, target) * images.scales
+
+
+def _suits_dot_products(windows: Term) -> bool:
+    """Whether the tiles can read each tap where it lies, and 32 bits hold every sum."""
+    patches = windows_behind(windows.value)
+    assert patches is not None
+    channels = patches.operands[0].shape[-1]
+    has_runs = channels % _WORD_BYTES == 0 and dims.bounds(channels)[0] >= SHORTEST_RUN
+    return has_runs and int(windows.shape[-1]) <= _MOST_INTEGER_DEPTH
 
 
 def _by_groups(left: Term, right: Term, request: Quantization, target: Target) -> Term:

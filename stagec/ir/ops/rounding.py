@@ -139,7 +139,8 @@ class GroupedMatMul(Packed):
     def _int8_steps(self, panels: Array) -> Array:
         """The weights as `[..., panels, steps, columns, terms]`."""
         shift = UNSIGNED_SHIFT if panels.dtype == np.uint8 else 0
-        return panels.reshape(*panels.shape[:-1], -1, self.rounding.terms).astype(int) - shift
+        weights: Array = panels.astype(int) - shift
+        return weights.reshape(*panels.shape[:-1], -1, self.rounding.terms)
 
     def _int4_steps(self, panels: Array) -> Array:
         *leading, _, lanes = panels.shape
@@ -148,5 +149,5 @@ class GroupedMatMul(Packed):
         codes = np.concatenate([pairs, pairs >> 4], -2) & TOP_CODE
         grid = groups[..., -GROUP_TAIL:, :].reshape(*groups.shape[:-2], 1, 2 * lanes, 1)
         scales, offsets = (grid >> 16 << 16).view(np.float32), (grid << 16).view(np.float32)
-        weights: Array = codes * scales + offsets
-        return weights.reshape(*leading, -1, *codes.shape[-2:])
+        weights: Array = (codes * scales + offsets).reshape(*leading, -1, *codes.shape[-2:])
+        return weights

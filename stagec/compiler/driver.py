@@ -14,6 +14,7 @@ from stagec.compiler.passes.few_filters import spread_few_filters
 from stagec.compiler.passes.fusion import fuse
 from stagec.compiler.passes.phases import choose_phases
 from stagec.compiler.passes.prepare import prepare_weights
+from stagec.compiler.passes.quantize import outruns_winograd
 from stagec.compiler.passes.recognize import recognize
 from stagec.compiler.passes.recurrences import choose_recurrences
 from stagec.compiler.passes.resize_layout import choose_resize_layouts
@@ -61,7 +62,8 @@ def _run(module: Module, target: Target, log: StepLog) -> Executable:
     graph = choose_recurrences(graph, target)
     graph = round_operands(graph, module.quantization)
     if isinstance(target, CpuTarget):
-        graph = choose_winograd(graph, target)
+        if not outruns_winograd(module.quantization, target):
+            graph = choose_winograd(graph, target)
         graph = choose_depthwise(graph, target)
         graph = spread_few_filters(graph, target)
         graph = choose_phases(graph, target, module.quantization is not None)

@@ -15,6 +15,8 @@ _MOST_NAMES = 5
 
 def name_of(node: Node) -> str:
     """What the user knows `node` as, or the op that it is a part of."""
+    if isinstance(node.op, ops.RoundGroups):  # It would pass for the matmul that it serves.
+        return node.op.name
     if node.origin is not None:
         return node.origin
     match node.op:

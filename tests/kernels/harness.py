@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from stagec.compiler import driver
 from stagec.ir.quantization import as_quantization
 from stagec.ir.types import ShapedType
 from stagec.runtime.target import host_target
+from stagec.support import config
 from tests.gpu import offloading
 from tests.gpu.harness import to_arrays
 
@@ -69,6 +71,15 @@ class Compiled:
             if not isinstance(dim, int)
         }
         return self.instance.run(self.executable.plan(sizes), arrays)
+
+
+def is_the_same_with_any_threads(run, *arrays):
+    """Whether all bits of the results agree, also with more threads than the machine has cores."""
+    results = set()
+    for threads in (1, 3, 64):
+        with mock.patch.object(config, "threads_for_a_run", return_value=threads):
+            results.add(tuple(result.tobytes() for result in run(*arrays)))
+    return len(results) == 1
 
 
 def assert_close(actual, expected, tolerance=2e-6):

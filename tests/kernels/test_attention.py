@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-import stagec
 from stagec import functional as F
 from stagec.runtime.target import VECTOR_LEVELS
-from tests.kernels.harness import Compiled, assert_close, normal
+from tests.kernels.harness import Compiled, assert_close, is_the_same_with_any_threads, normal
 
 LOWEST = np.finfo(np.float32).min
 
@@ -62,11 +61,4 @@ def test_the_thread_count_changes_no_bit():
     q, k, v = normal(1, 1, 300, 8), -normal(1, 1, 300, 8), normal(1, 1, 300, 4)
     v[0, 0, 280, 1] = np.nan
     run = Compiled(lambda q, k, v: F.attention(q, k, v, causal=True), q.shape, k.shape, v.shape)
-    results = set()
-    try:
-        for threads in (1, 3, 64):
-            stagec.set_num_threads(threads)
-            results.add(run(q, k, v)[0].tobytes())
-    finally:
-        stagec.set_num_threads(None)
-    assert len(results) == 1
+    assert is_the_same_with_any_threads(run, q, k, v)

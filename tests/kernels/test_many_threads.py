@@ -10,9 +10,8 @@ from stagec.compiler.codegen.cpu.kernel import THREADS
 from stagec.compiler.schedule.launches import LinkageTables
 from stagec.ir import dims
 from stagec.runtime.target import named_target
-from stagec.support import config
 from tests.kernels import heavy
-from tests.kernels.harness import Compiled, normal
+from tests.kernels.harness import Compiled, is_the_same_with_any_threads, normal
 from tests.kernels.test_contractions import weight
 
 pytestmark = pytest.mark.cpu_only
@@ -41,7 +40,7 @@ def test_a_heavy_kernel_has_tasks_for_64_threads(name, level, monkeypatch):
     assert tasks_of_the_main_kernel(name, level, monkeypatch) >= 64
 
 
-def test_the_thread_count_changes_no_bit_of_a_product(monkeypatch):
+def test_the_thread_count_changes_no_bit_of_a_product():
     weights = {"w": normal(400, 200), "filters": normal(96, 32, 3, 3)}
     weights["filters"][70, 0, 0, 0] = np.inf  # Its neighbors must not follow it to the direct sum.
 
@@ -51,8 +50,5 @@ def test_the_thread_count_changes_no_bit_of_a_product(monkeypatch):
 
     run = Compiled(products, ["n", 400], [400, "m"], [1, 32, 20, 22], weights=weights)
     for rows in (1, 7, 131):
-        arrays, results = (normal(rows, 400), normal(400, 203), normal(1, 32, 20, 22)), []
-        for threads in (1, 3, 64):  # These may be more than the machine has cores.
-            monkeypatch.setattr(config, "threads_for_a_run", lambda count=threads: count)
-            results.append([y.tobytes() for y in run(*arrays)])
-        assert results[0] == results[1] == results[2]
+        arrays = normal(rows, 400), normal(400, 203), normal(1, 32, 20, 22)
+        assert is_the_same_with_any_threads(run, *arrays)

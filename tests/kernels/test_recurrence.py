@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-import stagec
 from stagec import nn
 from stagec.runtime.target import VECTOR_LEVELS
-from tests.kernels.harness import Compiled, assert_close, normal
+from tests.kernels.harness import Compiled, assert_close, is_the_same_with_any_threads, normal
 from tests.nn.recurrent_oracle import expected, flat, weights_for
 
 SWEEP = pytest.mark.sweep
@@ -64,15 +63,8 @@ def test_quantized_matrices(format, tolerance, units):
 def test_the_thread_count_changes_no_bit(units):
     layer = nn.GRU(3, units, bidirectional=True)
     run = Compiled(flat(layer), [3, "batch", 3], weights=weights_for(layer))
-    try:
-        for batch in (1, 7, 30):
-            results = []
-            for threads in (1, 2, 5, 16):
-                stagec.set_num_threads(threads)
-                results.append([y.tobytes() for y in run(normal(3, batch, 3))])
-            assert results == [results[0]] * 4
-    finally:
-        stagec.set_num_threads(None)
+    for batch in (1, 7, 30):
+        assert is_the_same_with_any_threads(run, normal(3, batch, 3))
 
 
 def test_a_nan_stays_in_its_row_and_spreads_forward():

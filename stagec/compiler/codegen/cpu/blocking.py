@@ -13,7 +13,7 @@ from stagec.runtime.target import VECTOR_LEVELS, CpuTarget
 
 #: A tile keeps the address of each row in a general register, and x86-64 has no more to spare.
 #: More rows would also evict each other from a set of the first cache, if their stride is 4 KiB.
-_MOST_ROWS = 8
+MOST_ROWS = 8
 #: A longer chain of float32 additions would lose accuracy, whatever the cache holds.
 _MOST_DEPTH = 384
 #: The depth of a block is a multiple of every size of int4's groups, and its rows of every height.
@@ -37,7 +37,7 @@ class Blocking(NamedTuple):
 
     def tile_height(self, vectors: int) -> int:
         """The rows of a tile whose panel is so many `vectors` wide."""
-        return min(self.sums // vectors, _MOST_ROWS)
+        return min(self.sums // vectors, MOST_ROWS)
 
     @property
     def depth(self) -> int:

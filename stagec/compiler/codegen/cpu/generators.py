@@ -13,7 +13,7 @@ from stagec.compiler.codegen.common.extension import verify_extensions
 from stagec.compiler.codegen.common.indexer import Indexer
 from stagec.compiler.codegen.cpu.extension import emit_cpu_kernel
 from stagec.compiler.codegen.cpu.int4 import emit_quantize_int4
-from stagec.compiler.codegen.cpu.kernel import THREADS, Kernel
+from stagec.compiler.codegen.cpu.kernel import THREADS, Extra, Kernel
 from stagec.compiler.codegen.cpu.loops import emit_loops
 from stagec.compiler.codegen.cpu.matmul import emit_matmul
 from stagec.compiler.codegen.extensions.memory import CheckNumbers, Guard
@@ -68,9 +68,7 @@ class EmittedKernel(NamedTuple):
     """A kernel's function, the tasks that a launch has, and the scratch bytes of each thread.
 
     Its arguments are the addresses of the table of sizes, of its operands and of its results.
-    That of an extension op also takes the run's context, since it may fail. One whose tasks run
-    in `rounds` also takes the number of the round. The word after that is for `THREADS`, and
-    in rounds the next has the address of the first thread's scratch memory.
+    The words of `Extra` follow them.
     """
 
     name: str
@@ -115,12 +113,13 @@ def emit_kernel(
             value: (arguments + word).load_pointer(value.dtype)
             for word, value in enumerate([*graph.parameters, *graph.results], start=1)
         }
-        last_argument = arguments + (len(memory) + 1)
-        indexer = load_dims(b, arguments.load_pointer(DType.int64), dim_names, last_argument + 1)
-        built.append(kernel := Kernel(indexer, graph, memory, task, scratch, last_argument))
+        extras = arguments + (len(memory) + 1)
+        sizes = arguments.load_pointer(DType.int64)
+        indexer = load_dims(b, sizes, dim_names, extras + Extra.THREADS)
+        built.append(kernel := Kernel(indexer, graph, memory, task, scratch, extras))
         anchor = next((x for op in GENERATORS for x in graph.nodes if type(x.op) is op), None)
         if is_extension(graph):
-            context = last_argument.load_pointer(DType.int64)
+            context = (extras + Extra.CONTEXT).load_pointer(DType.int64)
             emit_cpu_kernel(kernel, Guard(context + Context.FAILED_CHECK, numbers))
         elif anchor is None:
             emit_loops(kernel)

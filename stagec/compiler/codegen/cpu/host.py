@@ -18,7 +18,7 @@ from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu import host_routines as routines
 from stagec.compiler.codegen.cpu.generators import EmittedKernel, emit_kernel, load_dims
 from stagec.compiler.codegen.cpu.index_check import check_indices
-from stagec.compiler.codegen.cpu.kernel import THREADS
+from stagec.compiler.codegen.cpu.kernel import THREADS, Extra
 from stagec.compiler.passes.accesses import writes_nothing
 from stagec.compiler.schedule.launches import (
     LinkageTables,
@@ -134,10 +134,10 @@ def _is_step(node: Node) -> bool:
 
 
 def _most_addresses(node: Node) -> int:
-    """How many addresses a step may pass on. A loop's test and some kernels take up to 3 more."""
+    """How many addresses a step may pass on. A loop's test and some kernels take a few more."""
     if host_call_of(node):
         return len(host_operands(node))
-    return len(node.inputs) + len(node.outputs) + 3
+    return len(node.inputs) + len(node.outputs) + len(Extra)
 
 
 def _leave_unoptimized(unit: Unit) -> None:
@@ -241,20 +241,23 @@ class _FunctionEmitter:
         if self.module.polls:
             routines.poll_if_due(self.b, self.context, self.module.tables.work_of(graph))
         operands = number, self.b.address_of(kernel.name), self.arguments, self.value(kernel.tasks)
-        word = self.arguments + (len(node.inputs) + len(node.outputs) + 1)
+        extras = self._extras(node)
         if kernel.counts_threads:
-            word[1] = self.value(THREADS)
+            extras[Extra.THREADS] = self.value(THREADS)
         if kernel.rounds is None:
             self.b.call_routine("launch", routines.launch, self.context, *operands)
             return
-        word[2] = self.context[Context.SCRATCH]
+        extras[Extra.COMMON] = self.context[Context.SCRATCH]
         launch_rounds = partial(routines.launch_rounds, self.module.polls)
-        rounds = self.value(kernel.rounds), word
+        rounds = self.value(kernel.rounds), extras + Extra.ROUND
         self.b.call_routine("launch_rounds", launch_rounds, self.context, *operands, *rounds)
+
+    def _extras(self, node: Node) -> Ptr:
+        return self.arguments + (1 + len(node.inputs) + len(node.outputs))
 
     def _prepare_extension(self, node: Node) -> None:
         """Clears the outputs, which its kernel need not fill, and passes it the context."""
-        (self.arguments + (len(node.inputs) + len(node.outputs) + 1)).store_pointer(self.context)
+        (self._extras(node) + Extra.CONTEXT).store_pointer(self.context)
         with self.b.when(routines.has_not_failed(self.context)):
             for output, place in zip(node.outputs, self._places(*node.outputs), strict=True):
                 self._address(place).clear(self.value(output.type.nbytes))

@@ -5,6 +5,7 @@ A sum is cut into parts by its shape and cost alone, so results never depend on 
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -39,6 +40,18 @@ THREADS = Dim("\0threads", min=1)
 
 _Step: TypeAlias = Callable[["Lanes", list[Val]], list[Val]]
 _Add: TypeAlias = Callable[["Lanes", Val], Val]
+
+
+class Extra(enum.IntEnum):
+    """The words that may follow the addresses among a kernel's arguments."""
+
+    #: The run's context, for an extension op, which may fail.
+    CONTEXT = 0
+    #: What `THREADS` stands for, if the tasks depend on it.
+    THREADS = 1
+    #: For tasks that run in rounds: the running one, and the first thread's scratch memory.
+    ROUND = 2
+    COMMON = 3
 
 
 class Lanes(NamedTuple):
@@ -79,7 +92,7 @@ class Kernel(KernelBase):
         memory: Mapping[Value, Ptr],
         task: Val,
         scratch: Ptr,
-        round_number: Ptr,
+        extras: Ptr,
     ) -> None:
         super().__init__(indexer, graph, memory)
         assert isinstance(self.builder.target, CpuTarget)
@@ -89,7 +102,7 @@ class Kernel(KernelBase):
         self.tasks: Size = 1
         self.scratch_bytes: Size = 0
         self.rounds: Size | None = None
-        self._task, self._scratch, self._round_number = task, scratch, round_number
+        self._task, self._scratch, self._extras = task, scratch, extras
 
     def split_into_tasks(self, *counts: Size) -> Index:
         """Makes a grid of tasks, and gives the running task's place in it."""
@@ -111,7 +124,7 @@ class Kernel(KernelBase):
     def repeat_in_rounds(self, count: Size) -> Val:
         """Has all the tasks run `count` times, one round after the other. Gives the running one."""
         self.rounds = count
-        return self._round_number.load()
+        return self._extras[Extra.ROUND]
 
     def scratch(self, dtype: DType, count: Size) -> Ptr:
         """Uninitialized memory for `count` elements, which only the running thread uses."""
@@ -120,9 +133,9 @@ class Kernel(KernelBase):
     def common(self, dtype: DType, count: Size) -> Ptr:
         """Uninitialized memory that is the same for all tasks, of a kernel that runs in rounds.
 
-        It is a part of the first thread's scratch memory, whose address follows `THREADS`.
+        It is a part of the first thread's scratch memory.
         """
-        return self._reserve((self._round_number + 2).load_pointer(), dtype, count)
+        return self._reserve((self._extras + Extra.COMMON).load_pointer(), dtype, count)
 
     def _reserve(self, scratch: Ptr, dtype: DType, count: Size) -> Ptr:
         start = scratch + self.value(self.scratch_bytes)

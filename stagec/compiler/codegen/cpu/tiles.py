@@ -18,7 +18,7 @@ from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import power_of_two_below
-from stagec.compiler.codegen.cpu.blocking import blocking_for
+from stagec.compiler.codegen.cpu.blocking import MOST_ROWS, blocking_for
 from stagec.compiler.codegen.math import conversions
 from stagec.ir import dims
 from stagec.ir.dims import Size
@@ -335,7 +335,9 @@ class Tiling:
 
             done = b.index(0)
             # Other short tiles are bound by memory, and stream best when left to the hardware.
-            if height == self.height or self.stored is DType.int8:
+            # The offsets of several steps would not fit in the registers beside the most rows.
+            is_unrolled = height == self.height or self.stored is DType.int8
+            if is_unrolled and not (isinstance(left, Scattered) and height == MOST_ROWS):
                 done = length.round_down(self._unroll)
                 sums = b.fold(0, done, sums, unrolled_steps, self._unroll)
             return b.fold(done, length, sums, step if count > 1 else step_and_fetch)

@@ -98,7 +98,8 @@ def on_openvino(case: str) -> Turn:
 
 SUITE = Suite(
     "Quantized ONNX models",
-    [Case(name, 0.95) for name in _WORK],
+    # OpenVINO cannot load the ops that the QOperator form takes from ONNX Runtime's own domain.
+    [Case(name, 0.95, lacking=["OpenVINO"] if "QOperator" in name else []) for name in _WORK],
     {STAGEC: on_stagec},
     {"ONNX Runtime": on_onnx_runtime, "OpenVINO": on_openvino},
     tolerance=_TOLERANCE,

@@ -15,16 +15,16 @@ from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import DType
 from stagec.onnx.importer.converters import convolution, quantization
 from stagec.onnx.importer.converters.common import Converter, aligned, padded_with_none
-from stagec.onnx.importer.converters.quantization import per_column, zero_point
+from stagec.onnx.importer.converters.quantization import codes_of, per_column, zero_point
 from stagec.onnx.importer.node import OnnxNode
-from stagec.onnx.importer.quantized import Codes, Quantized, rounded_to
+from stagec.onnx.importer.quantized import Quantized, rounded_to
 
 #: The domain, and its only version.
 OPSET = "com.microsoft", 1
 
 
 def _floats(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
-    return Quantized(Codes(x, zero_point(node, zero)), per_column(scale)).floats()
+    return Quantized(codes_of(node, x, zero), per_column(scale)).floats()
 
 
 def _codes(node: OnnxNode, y: Tensor, dtype: DType, scale: Tensor, zero: Tensor | None) -> Tensor:
@@ -64,9 +64,9 @@ def _where(node: OnnxNode, condition: Tensor, *inputs: Any) -> Tensor:
 def _gemm(node: OnnxNode, *inputs: Any) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = padded_with_none(inputs, 9)
     left, right = a.mT if node["transA"] else a, b.mT if node["transB"] else b
-    sums: Tensor = quantization.matmul_integer(node, left, right, a_zero, b_zero)
+    sums = quantization.matmul_integer(node, left, right, a_zero, b_zero)
     sums = sums if bias is None else sums + bias
-    factor = node.get("alpha", 1.0) * per_column(a_scale) * per_column(b_scale)
+    factor: Tensor = node.get("alpha", 1.0) * per_column(a_scale) * per_column(b_scale)
     if scale is None:
         return convert(sums, DType.float32) * factor
     return quantization.requantized(node, sums, factor / per_column(scale), zero)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from stagec import functional as F
 from stagec.errors import InvalidTypeError, ShapeError
@@ -32,10 +32,10 @@ from stagec.onnx.importer.schemas import dtype_of
 #: The range of a tensor is first found for rows of at least this many elements.
 _SHORTEST_ROW = 256
 
+_Shaping: TypeAlias = Callable[[Tensor], Tensor]
 
-def zero_point(
-    node: OnnxNode, zero: Tensor | None, shaped: Callable[[Tensor], Tensor] = lambda x: x
-) -> Tensor | int:
+
+def zero_point(node: OnnxNode, zero: Tensor | None, shaped: _Shaping = lambda x: x) -> Tensor | int:
     """A zero point as `Codes` holds it. If it is several numbers, `shaped` gives them a shape."""
     if zero is None:
         return 0
@@ -44,6 +44,14 @@ def zero_point(
     if numbers is not None and numbers.size and numbers.min() == numbers.max():
         return int(numbers.min())
     return convert(F.reshape(zero, ()) if zero.size == 1 else shaped(zero), DType.int32)
+
+
+def codes_of(
+    node: OnnxNode, values: Tensor, zero: Tensor | None, shaped: _Shaping = lambda x: x
+) -> Codes:
+    if zero is not None and zero.dtype is not values.dtype:
+        raise InvalidTypeError(f"codes of {values.dtype} cannot have a zero point of {zero.dtype}")
+    return Codes(values, zero_point(node, zero, shaped))
 
 
 def _broadcastable(node: OnnxNode, x: Tensor, values: Tensor) -> Tensor:
@@ -70,7 +78,7 @@ def quantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = Non
 def dequantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = dtype_of(node["output_dtype"]) if node["output_dtype"] else scale.dtype
     shaped = partial(_broadcastable, node, x)
-    codes, step = Codes(x, zero_point(node, zero, shaped)), convert(shaped(scale), dtype.widened)
+    codes, step = codes_of(node, x, zero, shaped), convert(shaped(scale), dtype.widened)
     return convert(dequantized(node, Quantized(codes, step)), dtype)
 
 
@@ -96,12 +104,12 @@ def dynamic_quantize(node: OnnxNode, x: Tensor) -> tuple[Tensor, Tensor, Tensor]
     return rounded_to(DType.uint8, x / scale, zero), scale, zero
 
 
-def _bytes(values: Tensor, zero: Tensor | int) -> Codes:
-    if values.dtype not in ops.BYTES:
-        raise InvalidTypeError(f"it multiplies 8-bit integers, not {values.dtype}")
-    if not values.ndim:
-        raise ShapeError("it multiplies no scalars")
-    return Codes(values, zero)
+def _check_factors(*factors: Tensor) -> None:
+    for x in factors:
+        if x.dtype not in ops.BYTES:
+            raise InvalidTypeError(f"it multiplies 8-bit integers, not {x.dtype}")
+        if not x.ndim:
+            raise ShapeError("it multiplies no scalars")
 
 
 def per_column(values: Tensor) -> Tensor:
@@ -118,8 +126,8 @@ def _per_row(values: Tensor) -> Tensor:
 def matmul_integer(
     node: OnnxNode, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    left, right = _bytes(a, zero_point(node, a_zero, _per_row)), _bytes(b, zero_point(node, b_zero))
-    return integer_matmul(node, left, right)
+    _check_factors(a, b)
+    return integer_matmul(node, codes_of(node, a, a_zero, _per_row), codes_of(node, b, b_zero))
 
 
 def requantized(node: OnnxNode, sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
@@ -141,8 +149,9 @@ def conv_integer(
 ) -> Tensor:
     if x_zero is not None and x_zero.size != 1:
         raise ShapeError(f"its input needs a single zero point, not {x_zero.type}")
-    images = _bytes(x, zero_point(node, x_zero))
-    filters = _bytes(w, zero_point(node, w_zero, lambda zero: along_axis(zero, 0, w)))
+    _check_factors(x, w)
+    images = codes_of(node, x, x_zero)
+    filters = codes_of(node, w, w_zero, lambda zero: along_axis(zero, 0, w))
     sliding = SlidingWindow.of(node, x, w.shape[2:])
     if op := sliding.convolution(node["group"]):
         return integer_conv(node, op, images, filters)

@@ -29,12 +29,6 @@ _BLOCK_TERMS = 768
 #: So many steps of `pmaddubsw` with 4-bit weights fit a sum of 16 bits.
 _MOST_NARROW_STEPS = 8
 _LOW_NIBBLES, _PAIR_OF_ONES = 0x0F0F0F0F, 0x00010001
-#: By the lanes of 32 bits.
-_PMADDUBSW = {
-    4: dots.Intrinsic("llvm.x86.ssse3.pmadd.ub.sw.128"),
-    8: dots.Intrinsic("llvm.x86.avx2.pmadd.ub.sw", "avx2"),
-    16: dots.Intrinsic("llvm.x86.avx512.pmaddubs.w.512", "avx512bw"),
-}
 
 
 def emit_grouped_matmul(kernel: Kernel, node: Node) -> None:
@@ -201,7 +195,7 @@ class _Int4Tiling(_GroupedTiling):
 
 def _pmaddubsw(unsigned: Val, signed: Val) -> Val:
     """The 16-bit sum of each two neighboring products of the bytes in these words."""
-    b, (name, feature) = unsigned.builder, _PMADDUBSW[unsigned.lanes]
+    b, (name, feature) = unsigned.builder, dots.INTRINSICS["pmaddubsw"][unsigned.lanes]
     assert isinstance(b.target, CpuTarget)
     if feature not in {None, *enabled_features(b.target.features)}:
         low, high = map(_pmaddubsw, unsigned.halves(), signed.halves())

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from stagec.compiler.passes.checks import place_size_checks
-from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
+from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError, WeightError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
 from stagec.graph.access import program_of
@@ -59,6 +59,12 @@ def bind_weights(graph: ModelGraph, weights: Mapping[str, object]) -> None:
     program = program_of(graph, "bind_weights()")
     with program.guard.changing("bind_weights()", is_edit=True):
         weights = bound_weights(program.staged(), weights)
+        for name, number in program.folded_weights.items():
+            if name in weights and (Tensor(weights[name]).to_numpy() != number).any():
+                raise WeightError(
+                    f"the zero point {name!r} was {number} throughout, and has become a constant; "
+                    "to change it, load the model with the new one"
+                )
         if program.compiled is not None:
             program.compiled = program.compiled.bind(weights)
         program.journal.set(program, "weights", weights)

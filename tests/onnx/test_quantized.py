@@ -143,6 +143,15 @@ def test_convolutions_of_every_kind_are_exact(case, instruction, left, right, mo
     check_convolution(*case, left, right)
 
 
+def test_a_zero_point_that_has_become_a_constant_cannot_be_rebound():
+    weights = {"w": extremes("int8", 4, 130), "zero": np.zeros(130, np.int8)}
+    model = model_of('y = MatMulInteger(x, w, "", zero)', {"x": extremes("uint8", 1, 4)}, **weights)
+    graph = stagec.onnx.load(model).copy()
+    graph.bind_weights(weights)
+    with pytest.raises(WeightError, match="the zero point 'zero' was 0 throughout"):
+        graph.bind_weights(weights | {"zero": np.arange(130).astype(np.int8)})
+
+
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("columns", [70, *(pytest.param(n, marks=sweep) for n in (5, 24))])
 def test_weights_of_7_bits_are_exact_and_cannot_be_replaced_by_wider_ones(columns):

@@ -67,6 +67,8 @@ class Program:
         self.compiled: CompiledFunction | None = None
         #: The data of the named weights, read only when it is looked up. None until it is bound.
         self.weights: Mapping[str, object] | None = None
+        #: Weights that the program does not read, as it has taken each for one number throughout.
+        self.folded_weights: Mapping[str, int] = {}
         self.snapshots, self.omitted_weights = dict(module.snapshots), module.omitted_weights
         #: The bytes that edits may add to `snapshots` before the unused ones are looked for.
         self.snapshot_allowance = _LEAST_ALLOWANCE
@@ -210,7 +212,7 @@ class Program:
         copy.optional_inputs, copy.guard.is_edited = self.optional_inputs, self.guard.is_edited
         copy.kv_cache = self.kv_cache and KVCache(self.kv_cache.layout)
         copy.open_copies(emission.graph, emission)
-        copy.snapshots = dict(self.snapshots)
+        copy.snapshots, copy.folded_weights = dict(self.snapshots), self.folded_weights
         for key, graph in emission.graphs.items():
             if (original := self.opened(key)) and (store := copy.opened(graph)):
                 store.copy_annotations(original)

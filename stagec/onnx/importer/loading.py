@@ -126,6 +126,7 @@ class Loader(NamedTuple):
         staged = StagedGraph(replace(module, signature=signature.to_json()), signature)
         program = Program(staged._program, signature, list(free), outputs, state.name_of)
         program.weights = Checkpoint(state.weights, self.source.paths)
+        program.folded_weights = state.folded_weights
         for body in list(module.entry.reachable())[:-1]:
             program.open(body, name_of=state.name_of)
         protect_layers(program.entry)

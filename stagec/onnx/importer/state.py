@@ -44,6 +44,8 @@ class ModelState:
         self.folder = ConstantFolder()
         #: The data of each weight, by name.
         self.weights: dict[str, StoredTensor] = {}
+        #: The zero points among them that are one number throughout, and so are not read.
+        self.folded_weights: dict[str, int] = {}
         #: What each result of `DequantizeLinear` was made from.
         self.dequantized: dict[Value, Quantized] = {}
         #: The floats that integer products have given in place of products of such results.

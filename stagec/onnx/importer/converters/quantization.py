@@ -39,9 +39,12 @@ def zero_point(node: OnnxNode, zero: Tensor | None, shaped: _Shaping = lambda x:
     """A zero point as `Codes` holds it. If it is several numbers, `shaped` gives them a shape."""
     if zero is None:
         return 0
-    stored = state_of(node).stored_elements(traced_value(zero))
+    state, value = state_of(node), traced_value(zero)
+    stored = state.stored_elements(value)
     numbers = node.known(zero) if stored is None else stored
     if numbers is not None and numbers.size and numbers.min() == numbers.max():
+        if isinstance(value.op, ops.Weight):
+            state.folded_weights[value.op.weight_name] = int(numbers.min())
         return int(numbers.min())
     return convert(F.reshape(zero, ()) if zero.size == 1 else shaped(zero), DType.int32)
 

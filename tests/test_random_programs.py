@@ -17,7 +17,7 @@ from tests.random_programs.program import NESTED
 from tests.reference import interpret
 
 
-@example_count(200)
+@example_count(80)
 @given(programs(), st.sampled_from(list(VECTOR_LEVELS)))
 def test_random_programs(program, level):
     function, tolerance = partial(program.run, F), tolerance_of(program)

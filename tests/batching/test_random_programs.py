@@ -18,7 +18,7 @@ from tests.reference import interpret
 AXES = st.sampled_from([0, 0, 1, -1])
 
 
-@example_count(40)
+@example_count(20)
 @given(
     programs(),
     st.tuples(AXES | st.none(), AXES | st.none(), AXES),

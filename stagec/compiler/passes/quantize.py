@@ -114,7 +114,7 @@ def find_quantized(entry: Graph, quantization: Quantization) -> Choice:
 def _refuse_large_matmuls(entry: Graph) -> None:
     """Refuses to quantize a program without weights, which were likely passed as arguments."""
     for node in entry.all_nodes():
-        if isinstance(node.op, ops.MatMul) and is_worth_quantizing(node):
+        if isinstance(node.op, ops.MatMul) and _is_large(node):
             raise InvalidValueError(
                 "quantize= applies to weights and captured arrays, and this program has none; "
                 "declare the matrix with nn.Parameter or F.constant_external, or drop quantize=",
@@ -130,9 +130,14 @@ def outruns_winograd(quantization: Quantization | None, target: Target) -> bool:
 
 
 def is_worth_quantizing(matmul: Node) -> bool:
-    """Whether a matmul sums in float32, and its right operand is a large float of fixed sizes."""
+    """Whether a matmul is large, and its right operand is no integer already."""
+    return _is_large(matmul) and matmul.inputs[1].dtype.is_float
+
+
+def _is_large(matmul: Node) -> bool:
+    """Whether a matmul sums in float32, and its right operand is large and of fixed sizes."""
     right = matmul.inputs[1]
-    is_fit = matmul.output.dtype is DType.float32 and right.dtype.is_float and right.type.is_static
+    is_fit = matmul.output.dtype is DType.float32 and right.type.is_static
     return is_fit and min(map(int, right.shape[-2:])) >= SMALLEST_SIDE
 
 

@@ -12,7 +12,8 @@ from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu.blocking import blocking_for
-from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Rows, Runs, Tiling
+from stagec.compiler.codegen.cpu.rows import Matrix, Rows, Runs
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tiling
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.ops.dots import DOTS

@@ -14,8 +14,9 @@ from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu import dots
 from stagec.compiler.codegen.cpu.kernel import Kernel
+from stagec.compiler.codegen.cpu.rows import Matrix, Rows
 from stagec.compiler.codegen.cpu.tiled_matmul import TiledMatMul
-from stagec.compiler.codegen.cpu.tiles import Matrix, Rows, Tile, Tiling
+from stagec.compiler.codegen.cpu.tiles import Tile, Tiling
 from stagec.ir import ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

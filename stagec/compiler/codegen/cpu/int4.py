@@ -15,7 +15,8 @@ from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu.kernel import Kernel
 from stagec.compiler.codegen.cpu.operands import Operand
-from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.compiler.codegen.cpu.rows import Matrix
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tiling
 from stagec.compiler.codegen.math.conversions import round_to
 from stagec.compiler.codegen.math.floats import is_finite, nearest
 from stagec.ir import dims, ops

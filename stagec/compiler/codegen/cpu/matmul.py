@@ -14,8 +14,8 @@ from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import Span, exceeds
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.operands import Operand
+from stagec.compiler.codegen.cpu.rows import Matrix, Rows
 from stagec.compiler.codegen.cpu.tiled_matmul import FEW_ROWS, TiledMatMul
-from stagec.compiler.codegen.cpu.tiles import Matrix, Rows
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node

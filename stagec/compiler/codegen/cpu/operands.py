@@ -11,7 +11,7 @@ from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
-from stagec.compiler.codegen.cpu.tiles import Matrix
+from stagec.compiler.codegen.cpu.rows import Matrix
 from stagec.compiler.codegen.math.conversions import to_storage
 from stagec.compiler.passes.patterns import behind
 from stagec.ir import ops

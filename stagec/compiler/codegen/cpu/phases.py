@@ -17,7 +17,8 @@ from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.blocking import blocking_for
 from stagec.compiler.codegen.cpu.grid import Cut
 from stagec.compiler.codegen.cpu.kernel import WANTED_TASKS, Kernel, Lanes, split_evenly
-from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.compiler.codegen.cpu.rows import Matrix
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tiling
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -21,7 +21,8 @@ from stagec.compiler.codegen.cpu.cell import Cell, evaluate
 from stagec.compiler.codegen.cpu.int4 import Int4Tiling
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.recurrence_tasks import RecurrenceTask
-from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.compiler.codegen.cpu.rows import Matrix
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tiling
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -19,7 +19,8 @@ from stagec.compiler.codegen.cpu.grid import Cut, own_block
 from stagec.compiler.codegen.cpu.int4 import Int4Tiling
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.operands import Operand
-from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Rows, Runs, Tiling
+from stagec.compiler.codegen.cpu.rows import Matrix, Rows, Runs
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tiling
 from stagec.compiler.codegen.cpu.windows import MOST_RUNS, WindowTables
 from stagec.compiler.passes.packing import panel_width
 from stagec.compiler.passes.patterns import behind

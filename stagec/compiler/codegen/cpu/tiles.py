@@ -10,15 +10,16 @@ convolutions and attentions call it, which leaves each kernel little more than i
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import power_of_two_below
 from stagec.compiler.codegen.cpu.blocking import MOST_ROWS, blocking_for
+from stagec.compiler.codegen.cpu.rows import Factors, Matrix, Rows, Scattered
 from stagec.compiler.codegen.math import conversions
 from stagec.ir import dims
 from stagec.ir.dims import Size
@@ -34,85 +35,6 @@ _STEPS_AHEAD = 48
 _SHORT_TILES = {4: 0b100, 3: 0b011, 2: 0b011, 1: 0b011}
 #: An epilogue of up to this cost is written out for each row of a tile. Others get a loop.
 _MOST_REPEATED_COST = 8
-
-#: Given a step `k` of a run, gives the factor of each row of a tile. In a turn of several steps
-#: from `k` on, it is also given which of those is meant.
-_Factors: TypeAlias = Callable[[Val, int | None], Iterator[Val]]
-#: Adds a run of steps to the sums, given its first step, its length, its factors and the sums.
-_AddRun: TypeAlias = Callable[[Val, Val, _Factors, list[Val]], list[Val]]
-
-
-def _consecutive(rows: list[Ptr], k: Val, shift: int | None) -> Iterator[Val]:
-    assert isinstance(k.builder.target, CpuTarget)
-    blocking = blocking_for(k.builder.target)
-    if shift is not None and blocking.multiplies_by_lane:
-        return ((row + k).load(blocking.unroll, constant=True).lane(shift) for row in rows)
-    return ((row + k)[shift or 0] for row in rows)
-
-
-class Matrix(NamedTuple):
-    """Rows, or panels, that are `stride` elements apart."""
-
-    start: Ptr
-    stride: Val
-
-    def row(self, number: Val) -> Ptr:
-        return self.start + number * self.stride
-
-    def from_row(self, number: Val) -> Matrix:
-        return self._replace(start=self.row(number))
-
-    def fold(self, height: int, depth: Val, sums: list[Val], add: _AddRun) -> list[Val]:
-        """Passes the first `height` rows to `add`."""
-        # If LLVM saw the stride, it would add up the addresses anew in each step.
-        rows = [depth.builder.opaque(self.start + self.stride * row) for row in range(height)]
-        return add(depth.like(0), depth, partial(_consecutive, rows), sums)
-
-
-class Runs(NamedTuple):
-    """Rows whose terms lie in runs of `length`, as a window has a run of channels for each tap.
-
-    `table` has a row of addresses for each row. `model` only tells the dtype behind them.
-    """
-
-    table: Matrix
-    length: Val
-    model: Ptr
-
-    def from_row(self, number: Val) -> Runs:
-        return self._replace(table=self.table.from_row(number))
-
-    def fold(self, height: int, depth: Val, sums: list[Val], add: _AddRun) -> list[Val]:
-        def add_run(number: Val, sums: list[Val]) -> list[Val]:
-            entries = (self.table.start + number + self.table.stride * i for i in range(height))
-            rows = [entry.load_pointer(self.model.dtype) for entry in entries]
-            return add(number * self.length, self.length, partial(_consecutive, rows), sums)
-
-        count = depth.to(DType.uint32) // self.length.to(DType.uint32)
-        return depth.builder.fold(0, count, sums, add_run, runs=True)
-
-
-class Scattered(NamedTuple):
-    """Rows whose terms lie anywhere: the term `k` of a row is `base[rows[row] + terms[k]]`."""
-
-    base: Ptr
-    rows: Ptr
-    terms: Ptr
-
-    def from_row(self, number: Val) -> Scattered:
-        return self._replace(rows=self.rows + number)
-
-    def fold(self, height: int, depth: Val, sums: list[Val], add: _AddRun) -> list[Val]:
-        rows = [self.base + self.rows[row] for row in range(height)]
-
-        def factors(k: Val, shift: int | None) -> Iterator[Val]:
-            return _consecutive(rows, (self.terms + k)[shift or 0], None)
-
-        return add(depth.like(0), depth, factors, sums)
-
-
-#: The forms in which tiles read a left operand.
-Rows: TypeAlias = Matrix | Runs | Scattered
 
 
 class BlockProduct(NamedTuple):
@@ -174,12 +96,6 @@ class Tiling:
     def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
         """The panel that begins at `column`, and where `row` is in it."""
         return column // self.width, row
-
-    def row_blocks(self, most: int) -> tuple[Size, Size]:
-        """The number and height of blocks of up to `most` rows, all of about one height."""
-        count = dims.ceil_divide(self.rows, most)
-        even_share = dims.ceil_divide(self.rows, dims.maximum(count, 1))
-        return count, dims.round_up(even_share, self.height)
 
     def multiply(self, b: Builder, block: BlockProduct) -> None:
         """Calls the routine that multiplies `block`. It has only the tiles that the rows need."""
@@ -306,7 +222,7 @@ class Tiling:
         # Past the last panel, a tile reads that one again and fills columns that nobody reads.
         panels = [right.start, *(right.row(later_panels.minimum(i)) for i in range(1, count))]
 
-        def add_run(first: Val, length: Val, factors: _Factors, sums: list[Val]) -> list[Val]:
+        def add_run(first: Val, length: Val, factors: Factors, sums: list[Val]) -> list[Val]:
             starts = [panel + first * width for panel in panels]
             pace = max(1, width // self._prefetch_parts)
 

@@ -17,7 +17,7 @@ from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import Span, power_of_two
 from stagec.compiler.codegen.cpu.operands import Operand
-from stagec.compiler.codegen.cpu.tiles import Matrix, Rows, Runs, Scattered
+from stagec.compiler.codegen.cpu.rows import Matrix, Rows, Runs, Scattered
 from stagec.compiler.passes.accesses import stride_of, variables_in
 from stagec.compiler.passes.patterns import SHORTEST_RUN, windows_behind
 from stagec.ir import dims, ops

@@ -17,7 +17,8 @@ from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.grid import Cut, own_block
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
-from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.compiler.codegen.cpu.rows import Matrix
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tiling
 from stagec.compiler.codegen.math.floats import is_finite
 from stagec.ir import dims
 from stagec.ir.dims import Size

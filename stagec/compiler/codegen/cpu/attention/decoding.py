@@ -21,7 +21,7 @@ from stagec.compiler.codegen.common.sizes import Span, exceeds
 from stagec.compiler.codegen.cpu.attention.masks import larger
 from stagec.compiler.codegen.cpu.attention.streams import Streams, group_size
 from stagec.compiler.codegen.cpu.kernel import THREADS, WANTED_TASKS, Kernel, Lanes
-from stagec.compiler.codegen.cpu.tiles import Matrix
+from stagec.compiler.codegen.cpu.rows import Matrix
 from stagec.compiler.codegen.math.exponential import exp_nonpositive
 from stagec.ir import dims
 from stagec.ir.dims import Size

@@ -14,7 +14,8 @@ from stagec.compiler.codegen.common.sizes import Span, estimate
 from stagec.compiler.codegen.cpu.blocking import blocking_for
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.operands import Operand
-from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.compiler.codegen.cpu.rows import Matrix
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tiling
 from stagec.compiler.codegen.cpu.transposing import transpose
 from stagec.compiler.passes.packing import panel_width
 from stagec.compiler.passes.patterns import behind

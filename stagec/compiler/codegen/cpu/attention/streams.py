@@ -15,7 +15,7 @@ from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import Span, estimate, multiple_of, power_of_two_below
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
-from stagec.compiler.codegen.cpu.tiles import Matrix
+from stagec.compiler.codegen.cpu.rows import Matrix
 from stagec.compiler.passes.accesses import Domain, variables_in
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size

@@ -14,15 +14,8 @@ from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.depthwise.problem import Problem, Stretch
 from stagec.compiler.codegen.cpu.depthwise.tasks import Cuts, Strip
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
-from stagec.compiler.codegen.cpu.tiles import (
-    BlockProduct,
-    Epilogue,
-    Matrix,
-    Rows,
-    Runs,
-    Scattered,
-    Tiling,
-)
+from stagec.compiler.codegen.cpu.rows import Matrix, Rows, Runs, Scattered
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Epilogue, Tiling
 from stagec.compiler.passes.accesses import cost_of
 from stagec.compiler.passes.patterns import behind
 from stagec.compiler.passes.separable import offset_of_term, row_steps

@@ -124,6 +124,7 @@ def test_every_mix_of_batched_operands(fn, symbolic):
         check(fn, *mix[0], axes=mix[1], symbolic=symbolic, compiled=mix is compiled)
 
 
+@pytest.mark.sweep
 @each_case
 def test_nested_batches_of_any_size(fn):
     """The outer batch is the last axis, and its size is symbolic."""

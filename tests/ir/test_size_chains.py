@@ -58,6 +58,7 @@ def test_the_levels_of_a_u_net_have_closed_forms(halve, size):
     compilation.stage(lambda x: u_net(x, 10))(TensorType("float32", [1, 1, n, 4]))
 
 
+@pytest.mark.sweep
 def test_a_chain_without_a_closed_form_is_never_written_out(tmp_path):
     model = repeated(thinned, 24)
     text = str(compilation.stage(model)(*SPECS))

@@ -6,6 +6,7 @@ import pytest
 from stagec import TensorType, compilation
 from stagec import functional as F
 from stagec.compiler import driver
+from stagec.runtime.target import named_target
 from tests.kernels.harness import Compiled, assert_close, normal
 from tests.kernels.test_depthwise import reference, run
 
@@ -18,10 +19,10 @@ CASES = {
 
 
 def is_spread(shape, weight_shape, **options):
-    """Whether the program adds shares, as it has nothing else to add."""
+    """Whether the program adds shares with AVX2, as it has nothing else to add."""
     types = TensorType("float32", shape), TensorType("float32", weight_shape)
     staged = compilation.stage(lambda x, weight: F.conv2d(x, weight, **options))(*types)
-    return "stage.add" in driver.lower_to(staged._program, "decompose")
+    return "stage.add" in driver.lower_to(staged._program, "decompose", named_target("x86-64-v3"))
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -114,3 +114,21 @@ def test_a_mask_for_each_head_may_hide_whole_segments():
     run = Compiled(masked, q.shape, k.shape, v.shape, TensorType("bool", keep.shape))
     expected = reference(q.swapaxes(0, 1), k.repeat(3, 0), v.repeat(3, 0), lengths)
     assert_close(run(q, k, v, keep)[0], expected.swapaxes(0, 1))
+
+
+def joined(xp, a, b):
+    return xp.concat([xp.broadcast_to(x, (1, 2, 9, 8)) for x in (a, b)], axis=1)
+
+
+def padded(xp, a, _):
+    return xp.pad(xp.broadcast_to(a, (1, 2, 9, 8)), [(0, 0), (1, 1), (0, 0), (0, 0)])
+
+
+@pytest.mark.parametrize("heads", [joined, padded])
+def test_heads_from_different_parts_of_a_concat_or_a_pad_share_no_keys(heads):
+    def attend_to_heads(q, a, b):
+        return F.attention(q, heads(F, a, b), heads(F, a, b))
+
+    q, (a, b) = normal(1, 4, 1, 8), normal(2, 1, 1, 9, 8)
+    run, k = Compiled(attend_to_heads, q.shape, a.shape, b.shape), heads(np, a, b)
+    assert_close(run(q, a, b)[0], reference(q, k, k, [9]))

@@ -45,10 +45,13 @@ def group_size(node: Node) -> int:
         *outer, group, member = domain.index
         batch = (*outer, group * size + member)
 
+        def has_member(index: Index) -> bool:
+            return not variables_in(index).isdisjoint(variables_in((member,)))
+
         def varies(value: Value, index: Index) -> bool:
-            if variables_in(index).isdisjoint(variables_in((member,))):
+            if not has_member(index):
                 return False
-            if value.node is None or not value.operands:
+            if value.node is None or has_member(_deciding_entries(value.node, index)):
                 return True
             return any(map(varies, value.operands, domain.operand_indices(value.node, index)))
 
@@ -60,6 +63,20 @@ def group_size(node: Node) -> int:
     operands = [(x, x.shape[-2:]) for x in node.inputs[1:3]]
     operands += [(node.inputs[3], ())] if node.op.has_length else []
     return next((n for n in range(heads, 1, -1) if heads % n == 0 and is_shared_by(n)), 1)
+
+
+def _deciding_entries(node: Node, index: Index) -> Index:
+    """The entries of `index` that may change an element even if its operands stay the same."""
+    match node.op:
+        case View() | ops.Pointwise() | ops.Cast():
+            return ()
+        case ops.BufferLoad() | ops.Gather() | ops.DynamicSlice():
+            return ()
+        case ops.Concat(axis):
+            return (index[axis],)
+        case ops.Pad(before, after):
+            return tuple(x for x, *ends in zip(index, before, after, strict=True) if ends != [0, 0])
+    return index
 
 
 class Streams:

@@ -38,7 +38,7 @@ class IntegerConvolution(Filtering):
     def decompose(self, x: Term, weight: Term, zero: Term) -> Term:
         filters, depth, *window = map(int, weight.shape)
         images, taps = x.apply(to_channels_last(x.rank)), weight.apply(to_channels_last(x.rank))
-        has_lines = self.groups == 1 and window[-1] > 1 and self.dilation[-1] == 1
+        has_lines = self.groups == 1 and depth > 0 and window[-1] > 1 and self.dilation[-1] == 1
         by_lines = has_lines and (depth % _WORD != 0 or depth < _SHORTEST_RUN)
         patches, taps = (self._lines if by_lines else self._pixels)(images, taps, zero)
         image, terms = patches.shape[1 : x.rank], dims.product(taps.shape[1:])

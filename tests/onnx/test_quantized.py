@@ -200,8 +200,11 @@ def test_dynamic_quantization_is_that_of_the_reference():
     outputs = "y", "scale", "zero"
     model = model_of("y, scale, zero = DynamicQuantizeLinear(x)", {"x": floats(1, 300)}, outputs)
     graph, _ = run(model, {"x": floats(0, 300)})
-    for x in (floats(70, 300), abs(floats(1, 300)), -abs(floats(2, 300)), 0 * floats(2, 300)):
+    for x in (floats(70, 300), abs(floats(1, 300)), -abs(floats(2, 300))):
         expected = ReferenceEvaluator(model).run(None, {"x": x})
         for ours, theirs in zip(graph.run([x]), expected, strict=True):
             np.testing.assert_array_equal(ours, theirs, strict=True)
+    # Older references give zeros another scale than ONNX Runtime does.
+    codes, scale, zero = map(np.asarray, graph.run([0 * floats(2, 300)]))
+    assert (codes.any(), scale, zero) == (False, 1, 0)
     assert np.isnan(graph.run([np.full((1, 300), np.nan, np.float32)])[1])

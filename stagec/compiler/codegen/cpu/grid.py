@@ -11,7 +11,7 @@ from stagec.ir.dims import Shape, Size
 from stagec.ir.indices import Index
 
 #: The tasks for each thread that even out its load, and those without which it would stand idle.
-_AMPLE, _NEEDED = 16, 3
+_AMPLE, NEEDED_TASKS = 16, 3
 
 
 class Cut(NamedTuple):
@@ -38,16 +38,18 @@ class Cut(NamedTuple):
         return sealed(dims.maximum(sealed(dims.minimum(sealed(wanted), sealed(possible))), 1))
 
 
-def own_block(kernel: Kernel, batch: Shape, rows: Cut, columns: Cut) -> tuple[Index, Span, Span]:
+def own_block(
+    kernel: Kernel, batch: Shape, rows: Cut, columns: Cut, needed: int = NEEDED_TASKS
+) -> tuple[Index, Span, Span]:
     """Makes the grid of tasks, and gives the running one's matrix, rows and columns.
 
     The rows of a block are cut first. Its parts follow each other, so a thread that takes several
-    finds their panels in its cache. Columns are cut only if threads would be left without work.
+    finds their panels in its cache. Columns are cut only to give each thread its `needed` tasks.
     """
     blocks = sealed(dims.maximum(sealed(dims.product([*batch, rows.blocks, columns.blocks])), 1))
     parts = rows.parts_of_a_block(dims.ceil_divide(_AMPLE * THREADS, blocks))
     across = columns.blocks * columns.parts_of_a_block(
-        dims.ceil_divide(_NEEDED * THREADS, blocks * parts)
+        dims.ceil_divide(needed * THREADS, blocks * parts)
     )
     *matrix, row, column, part = kernel.split_into_tasks(*batch, rows.blocks, across, parts)
     return (

@@ -48,6 +48,7 @@ class _ThinMatMul(TiledMatMul):
     """Multiplies a few rows with a right operand that is read where it lies, in long runs."""
 
     reads_tables = False
+    needed_tasks = 1  # More would shorten the runs.
 
     def _block_shape(self, any_batch: Index) -> tuple[int, int]:
         if self._right(any_batch).is_column_major(self.depth, self.columns):

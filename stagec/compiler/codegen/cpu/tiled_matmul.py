@@ -15,7 +15,7 @@ from stagec.compiler.codegen.common.contractions import ProductShape
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.blocking import blocking_for
 from stagec.compiler.codegen.cpu.dots import DotTiling
-from stagec.compiler.codegen.cpu.grid import Cut, own_block
+from stagec.compiler.codegen.cpu.grid import NEEDED_TASKS, Cut, own_block
 from stagec.compiler.codegen.cpu.int4 import Int4Tiling
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.operands import Operand
@@ -66,6 +66,8 @@ class TiledMatMul(ProductShape):
 
     #: Whether windows may be read through tables of addresses.
     reads_tables = True
+    #: Columns are cut until each thread has this many tasks.
+    needed_tasks = NEEDED_TASKS
 
     def __init__(self, kernel: Kernel, node: Node) -> None:
         super().__init__(node)
@@ -153,6 +155,7 @@ class TiledMatMul(ProductShape):
             self.batch,
             Cut(self.rows, tiling.height, fewest_rows, most_rows),
             Cut(self.columns, unit, fewest_columns, self.block_columns),
+            self.needed_tasks,
         )
 
     def emit(self) -> None:

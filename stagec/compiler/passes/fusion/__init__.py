@@ -21,8 +21,10 @@ def fuse(entry: Graph, target: Target | None = None) -> Graph:
     """
     successors: dict[Graph, Graph] = {}
     kernels: dict[str, Graph] = {}
+    recipes = {node.op.body for node in entry.all_nodes() if isinstance(node.op, ops.Prepare)}
     for graph in entry.reachable():
-        successors[graph] = _fuse_graph(graph, Partition(graph, target), successors, kernels)
+        partition = Partition(graph, target, is_recipe=graph in recipes)
+        successors[graph] = _fuse_graph(graph, partition, successors, kernels)
     return successors[entry]
 
 

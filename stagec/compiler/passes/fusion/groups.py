@@ -65,7 +65,9 @@ class _Access(NamedTuple):
 class Group:
     """The nodes that run as one kernel, at the position of the last one: the root."""
 
-    def __init__(self, root: Node, position: int) -> None:
+    def __init__(self, root: Node, position: int, is_recipe: bool) -> None:
+        #: A recipe runs once, and a second copy of a weight would raise the peak of memory.
+        self._is_recipe = is_recipe
         self.root, self.position = root, position
         self.members: list[Node] = []
         self.domain = Domain(written_by(root).shape)
@@ -89,7 +91,7 @@ class Group:
         if isinstance(node.op, ops.PartialReduce):
             return False
         if isinstance(node.op, ops.Permute) and summary.guards != {()} and self._transposes(node):
-            return False
+            return self._is_recipe
         if isinstance(node.op, View | ops.BufferLoad):
             return True
         if is_contraction(node.op):

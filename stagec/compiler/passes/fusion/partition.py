@@ -66,7 +66,8 @@ def _duplicable(graph: Graph) -> set[Value]:
 class Partition:
     """Decides whether each node is the root of a group, a member of groups, or kept as it is."""
 
-    def __init__(self, graph: Graph, target: Target | None) -> None:
+    def __init__(self, graph: Graph, target: Target | None, is_recipe: bool) -> None:
+        self._is_recipe = is_recipe
         #: An alias starts at a multiple of so many bytes.
         self._alignment = OPERAND_ALIGNMENT if isinstance(target, GpuTarget) else 1
         self.groups: dict[Node, Group] = {}
@@ -152,7 +153,7 @@ class Partition:
                 self._readers[value][group] = None
 
     def _start_group(self, node: Node, position: int) -> None:
-        group = self.groups[node] = Group(node, position)
+        group = self.groups[node] = Group(node, position, self._is_recipe)
         for value in node.inputs:
             self._readers[value][group] = None
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from stagec.compiler.passes.accesses import Variables
 from stagec.compiler.passes.dots import in_whole_steps
-from stagec.compiler.passes.patterns import scalar_of, windows_behind
+from stagec.compiler.passes.patterns import moved, moves_behind, windows_behind
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Node, Value
+from stagec.ir.graph import Value
 from stagec.ir.indices import unflatten_index
-from stagec.ir.op import Op, View
+from stagec.ir.op import View
 from stagec.ir.ops.rounding import GROUP_UNIT, INT8_MAX
 from stagec.ir.ops.terms import Term
 
@@ -62,16 +62,16 @@ def rounded_images(left: Term) -> Rounded | None:
     if windows is None or not _are_windows_of_pixels(left.value, windows):
         return None
     padded = windows.operands[0]
-    source, pads = _behind(padded, ops.Pad)
+    source, pads = moves_behind(padded, ops.Pad)
     if source.shape[0] != padded.shape[0]:
         source, pads = padded, []
     images = Term(left.emit, source)
     # The peaks of lines come first, so that threads can share a single image.
     peaks = abs(images).reduce("max", *range(2, images.rank)).reduce("max", 1)
     codes, scales = to_codes(images, peaks.map("maximum", 0))  # An empty image has no peak.
-    views = _behind(left.value, View, end=padded)[1]
+    views = moves_behind(left.value, View, end=padded)[1]
     by_pixel = scales.broadcast(*windows.shape[: images.rank - 1], 1)
-    return Rounded(_moved(codes, pads + views), by_pixel.reshape(left.shape[-2], 1))
+    return Rounded(moved(codes, pads + views), by_pixel.reshape(left.shape[-2], 1))
 
 
 def stored_as(x: Term, dtype: DType) -> Term:
@@ -81,8 +81,8 @@ def stored_as(x: Term, dtype: DType) -> Term:
 
 def ahead_of_views(x: Term, convert: Callable[[Term], Term]) -> Term:
     """`convert(x)`, done before the views and the zeros that make `x`. It must keep a zero."""
-    source, moves = _behind(x.value, View, ops.Pad)
-    return _moved(convert(Term(x.emit, source)), moves)
+    source, moves = moves_behind(x.value, View, ops.Pad)
+    return moved(convert(Term(x.emit, source)), moves)
 
 
 def _are_windows_of_pixels(rows: Value, windows: Value) -> bool:
@@ -95,24 +95,7 @@ def _are_windows_of_pixels(rows: Value, windows: Value) -> bool:
         return False
     index = Variables("w").over(rows.shape)
     wanted = unflatten_index(index[-2], pixels)
-    for view in reversed(_behind(rows, View, end=windows)[1]):
+    for view in reversed(moves_behind(rows, View, end=windows)[1]):
         assert isinstance(view.op, View)
         index = view.op.source_index(index, view.inputs[0].shape)
     return index[0] == wanted[0]
-
-
-def _behind(value: Value, *kinds: type[Op], end: Value | None = None) -> tuple[Value, list[Node]]:
-    """What feeds `value` through views or pads with zero of these kinds, and those in order."""
-    moves: list[Node] = []
-    while value is not end and value.node is not None and isinstance(value.op, kinds):
-        if any(scalar_of(fill) != 0 for fill in value.operands[1:]):
-            break
-        moves.append(value.node)
-        value = value.operands[0]
-    return value, moves[::-1]
-
-
-def _moved(x: Term, moves: Sequence[Node]) -> Term:
-    for move in moves:
-        x = x.apply(move.op, *(x.like(0) for _ in move.inputs[1:]))
-    return x

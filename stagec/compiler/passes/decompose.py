@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from stagec.compiler.passes.channels_last import keep_channels_last
-from stagec.compiler.passes.patterns import behind, scalar_of
+from stagec.compiler.passes.patterns import behind, moved, moves_behind
 from stagec.compiler.passes.rewrite import Replacement, Rewriter, rewrite
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape
@@ -107,23 +107,10 @@ def _unwidened(factor: Term, accumulator: DType) -> Term:
 
     The cast may lie behind views and padding, as it does for the windows of a convolution.
     """
-    moves: list[Node] = []
-    value = factor.value
-    while value.node is not None and _only_moves_elements(value.node):
-        moves.append(value.node)
-        value = value.operands[0]
+    value, moves = moves_behind(factor.value, View, ops.Pad)
     if value.op != ops.Cast(accumulator) or not can_multiply(value.operands[0].dtype, accumulator):
         return factor
-    narrow = Term(factor.emit, value.operands[0])
-    for move in reversed(moves):
-        fill = [narrow.like(0)] if isinstance(move.op, ops.Pad) else []
-        narrow = narrow.apply(move.op, *fill)
-    return narrow
-
-
-def _only_moves_elements(node: Node) -> bool:
-    is_zero_padding = isinstance(node.op, ops.Pad) and scalar_of(node.inputs[1]) == 0
-    return is_zero_padding or isinstance(node.op, View)
+    return moved(Term(factor.emit, value.operands[0]), moves)
 
 
 def _totals_dtype(scatter: Node) -> DType:

@@ -7,7 +7,7 @@ An instruction takes its integers with one sign only. An operand of the other si
 from __future__ import annotations
 
 from stagec.compiler.passes.packing import Asserted, pack_panels, width_for_columns
-from stagec.compiler.passes.patterns import scalar_of
+from stagec.compiler.passes.patterns import moves_behind
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
@@ -16,7 +16,6 @@ from stagec.ir.ops.dots import DOTS, PAIRED_LIMIT
 from stagec.ir.ops.terms import Term
 from stagec.runtime.target import CpuTarget, Target, enabled_features
 
-_BYTES = {DType.int8, DType.uint8}
 _SHIFT = 128
 _ROWS_WORTH_PACKING = 16
 
@@ -26,7 +25,7 @@ def instruction_for(target: Target, left: DType, right: DType) -> str | None:
     if not isinstance(target, CpuTarget):
         return None
     features, is_x86 = enabled_features(target.features), target.triple.startswith("x86")
-    if {left, right} <= _BYTES:
+    if {left, right} <= ops.BYTES:
         if is_x86:
             return "vpdpbusd" if features & {"avx512vnni", "avxvnni"} else "pmaddwd"
         return "sdot" if "dotprod" in features else None
@@ -62,13 +61,11 @@ def by_dot_products(left: Term, right: Term, is_weight: bool, target: Target) ->
 
 def _are_small(right: Term) -> Term | None:
     """If `right` holds only zeros and a weight that is marked as small: whether that is true."""
-    value = right.value
-    while not isinstance(value.op, ops.SmallWeight):
-        is_padded = isinstance(value.op, ops.Pad) and scalar_of(value.operands[1]) == 0
-        if not (is_padded or isinstance(value.op, View)):
-            return None
-        value = value.operands[0]
-    weight = Term(right.emit, value).reshape(value.type.size)
+    moves = moves_behind(right.value, View, ops.Pad)[1]
+    marked = [move.output for move in moves if isinstance(move.op, ops.SmallWeight)]
+    if not marked:
+        return None
+    weight = Term(right.emit, marked[-1]).reshape(marked[-1].type.size)
     return ((weight >= -PAIRED_LIMIT) & (weight <= PAIRED_LIMIT)).reduce("min", 0)
 
 
@@ -81,7 +78,7 @@ def _pays_for_packing(left: Term, right: Term) -> bool:
 
 def _shift(source: DType, wanted: DType) -> int:
     """What must be added to each number of `source` for it to fit `wanted`."""
-    if source is wanted or wanted not in _BYTES:
+    if source is wanted or wanted not in ops.BYTES:
         return 0
     return -_SHIFT if wanted.is_signed else _SHIFT
 

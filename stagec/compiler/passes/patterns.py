@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Batching, Category, Op, View
+from stagec.ir.ops.terms import Term
 
 #: A value of up to this cost that reads no tensor, such as a mask, is computed anew in each kernel.
 CHEAP = 12
@@ -50,6 +51,26 @@ def behind(value: Value, *kinds: type[Op]) -> Value:
     while isinstance(value.op, kinds):
         value = value.operands[0]
     return value
+
+
+def moves_behind(
+    value: Value, *kinds: type[Op], end: Value | None = None
+) -> tuple[Value, list[Node]]:
+    """What feeds `value` through views or pads with zero of these kinds, and those in order."""
+    moves: list[Node] = []
+    while value is not end and value.node is not None and isinstance(value.op, kinds):
+        if any(scalar_of(fill) != 0 for fill in value.operands[1:]):
+            break
+        moves.append(value.node)
+        value = value.operands[0]
+    return value, moves[::-1]
+
+
+def moved(x: Term, moves: Iterable[Node]) -> Term:
+    """`x` after the views and pads that `moves_behind` has found."""
+    for move in moves:
+        x = x.apply(move.op, *(x.like(0) for _ in move.inputs[1:]))
+    return x
 
 
 def windows_behind(rows: Value) -> Value | None:

@@ -9,7 +9,9 @@ from typing import ClassVar
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
 from stagec.ir.op import Batching, Category, Composite
+from stagec.ir.ops.dots import DOTS
 from stagec.ir.ops.elementwise import Elementwise
 from stagec.ir.ops.indexing import Indexed, IndexRange
 from stagec.ir.ops.linalg import MatMul
@@ -66,6 +68,13 @@ class Attention(Composite):
         return TensorType(dtype, (*q.shape[:3], v.shape[3]))
 
     def decompose(self, q: Term, k: Term, v: Term, *optional: Term) -> Term:
+        op, operands = self.streamed(q, k, v, *optional)
+        return q.make(op, *operands).cast(q.dtype)
+
+    def streamed(
+        self, q: Term, k: Term, v: Term, *optional: Term
+    ) -> tuple[StreamedAttention, list[Term]]:
+        """The op that computes this in 32 bits or more, and its operands."""
         wide = q.widen()
         head_dim = q.shape[3]
         scale = wide.like(head_dim).map("rsqrt") if self.scale is None else wide.like(self.scale)
@@ -80,7 +89,7 @@ class Attention(Composite):
             extras.insert(0, optional[-1].reshape(*optional[-1].shape, 1))
         op = StreamedAttention(tuple(steps), self.causal, self.has_length, empty_rows_are_zero=True)
         k, v = (_repeat_heads(x, q.shape[1]).widen() for x in (k, v))
-        return wide.apply(op, k.transpose(), v, *extras).cast(q.dtype)
+        return op, [wide, k.transpose(), v, *extras]
 
 
 def _repeat_heads(x: Term, heads: Size) -> Term:
@@ -147,3 +156,23 @@ class StreamedAttention(Indexed):
 
     def index_ranges(self, *operands: ShapedType) -> Sequence[IndexRange]:
         return [IndexRange(3, operands[1].shape[-1], 0, is_length=True)] if self.has_length else []
+
+
+class DotAttention(StreamedAttention):
+    """A `StreamedAttention` whose products may use the `instruction`, one of `DOTS` for bfloat16.
+
+    The queries, keys and values are float32 numbers that bfloat16 holds exactly. The weights of the
+    values may be rounded to bfloat16, after they have been summed.
+    """
+
+    mnemonic = "dot_attention"
+    instruction: str
+
+    def infer(
+        self, rules: Rules, q: TensorType, keys: TensorType, v: TensorType, *rest: TensorType
+    ) -> TensorType:
+        if self.instruction not in DOTS or DOTS[self.instruction].left is not DType.bfloat16:
+            raise InvalidValueError(f"{self.instruction!r} is no instruction for bfloat16")
+        if q.dtype is not DType.float32:
+            raise InvalidTypeError(f"it is defined for float32, not {q.dtype}")
+        return super().infer(rules, q, keys, v, *rest)

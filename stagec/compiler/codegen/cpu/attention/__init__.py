@@ -1,8 +1,8 @@
 """The generator of attention, which holds the scores of only a few queries and keys at a time.
 
-For many queries, `softmax.py` has the loops of a task, `products.py` multiplies for it, and
-`masks.py` finds the keys that need no products. For a few, `decoding.py` has the loops and
-`streams.py` multiplies.
+For many queries, `softmax.py` has the loops of a task, `products.py` multiplies for it, in
+bfloat16 through `pairs.py`, and `masks.py` finds the keys that need no products. For a few,
+`decoding.py` has the loops and `streams.py` multiplies.
 """
 
 from stagec.compiler.codegen.common.sizes import exceeds

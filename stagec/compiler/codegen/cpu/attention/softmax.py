@@ -16,26 +16,27 @@ from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.contractions import Scoring
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.attention.masks import Trimming, larger
-from stagec.compiler.codegen.cpu.attention.products import BAND, Products, Rows, first_keys
+from stagec.compiler.codegen.cpu.attention.pairs import PairedProducts
+from stagec.compiler.codegen.cpu.attention.products import Products, Rows, band_for, first_keys
 from stagec.compiler.codegen.cpu.kernel import THREADS, Kernel, Lanes
 from stagec.compiler.codegen.math.exponential import exp_nonpositive
-from stagec.ir import dims
+from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node
 
 #: Each task copies all keys and values, which takes about as long as attending with five queries.
 #: So it has ample queries, unless threads would then lack tasks.
-_AMPLE_QUERIES, _MOST_QUERIES = 6 * BAND, 16 * BAND
+_AMPLE_QUERIES, _MOST_QUERIES = 144, 384
 #: The tasks for each thread that even out its load, and those without which it may stand idle.
 _AMPLE_TASKS, _NEEDED_TASKS = 8, 2
 #: The vectors of exponentials in a step. With fewer, the loop waits on one chain of instructions.
 _EXPONENTIALS = 2
 
 
-def _count_parts(node: Node) -> Size:
+def _count_parts(node: Node, band: int) -> Size:
     """The number of tasks that share the queries of one head."""
     *batch, queries, _ = node.output.shape
-    heads, bands = dims.maximum(dims.product(batch), 1), dims.ceil_divide(queries, BAND)
+    heads, bands = dims.maximum(dims.product(batch), 1), dims.ceil_divide(queries, band)
     if dims.bounds(bands)[1] <= 1:
         return bands
     ample, needed = (dims.ceil_divide(n * THREADS, heads) for n in (_AMPLE_TASKS, _NEEDED_TASKS))
@@ -53,13 +54,16 @@ class TiledAttention:
         self.kernel, self.node = kernel, node
         self.dtype = dtype = node.output.dtype
         *batch_shape, query_count, _ = node.output.shape
-        parts = _count_parts(node)
+        kind = PairedProducts if isinstance(node.op, ops.DotAttention) else Products
+        tiling = kind.tiling_for(kernel, node)
+        self.band = band_for(tiling)
+        parts = _count_parts(node, self.band)
         *batch, part = kernel.split_into_tasks(*batch_shape, parts)
         self.batch = tuple(map(kernel.bind, batch, batch_shape))
         # The bands are the same however the queries are shared, and so are the results.
-        self.queries = queries = kernel.share(query_count, BAND, parts, part)
+        self.queries = queries = kernel.share(query_count, self.band, parts, part)
         self.scoring = Scoring(kernel.elements, node, self.batch)
-        self.products = Products(kernel, node, self.batch, queries, _MOST_QUERIES)
+        self.products = kind(kernel, node, tiling, self.batch, queries, _MOST_QUERIES)
         self.trimming = Trimming.of(kernel, self.scoring, self.products)
         #: For each query: its largest score before this block of keys, and with it.
         self.old_maxima, self.maxima = (
@@ -76,6 +80,9 @@ class TiledAttention:
             self.totals[query].store(zeros)
             self.products.sums[query].fill(0, kernel.value(self.products.used_sums), zeros)
         visible, size = self.scoring.visible_keys(self.queries.stop - 1), self.products.block_keys
+        # The last band reads whole steps of keys, just as it would in the midst of a task.
+        terms = self.products.tiling.terms
+        visible = (visible.ceil_divide(terms) * terms).minimum(self.scoring.filled)
         blocks = dims.ceil_divide(self.scoring.key_count, size)
         with b.loop(0, visible.ceil_divide(size)) as number:
             keys = kernel.block(self.scoring.key_count, size, kernel.variable(blocks, number))
@@ -97,10 +104,10 @@ class TiledAttention:
         kernel, products, queries = self.kernel, self.products, self.queries
         products.take(keys)
         limits = self.trimming and self.trimming.limits(queries.start, keys)
-        all_bands = dims.ceil_divide(queries.extent, BAND)
-        bands = Span(all_bands, queries.start // BAND, dims.ceil_divide(queries.stop, BAND))
+        all_bands, end = (dims.ceil_divide(n, self.band) for n in (queries.extent, queries.stop))
+        bands = Span(all_bands, queries.start // self.band, end)
         with kernel.each(bands) as number:
-            band = kernel.block(queries.extent, BAND, number)
+            band = kernel.block(queries.extent, self.band, number)
             scored = weighed = self._seen(band.stop - 1, keys)
             if self.trimming and limits:
                 count = self.trimming.score(band, scored, limits, self._score)
@@ -148,6 +155,7 @@ class TiledAttention:
         """Turns a row of scores into weights. The other keys that are `weighed` get zeros."""
         kernel, b, width = self.kernel, self.kernel.builder, self.kernel.width
         scores, row_max = self.products.scores(band)[query], self.maxima[query].load()
+        row, as_factors = self.products.weights(band)[query], self.products.as_factors
         shift = row_max.eq(-math.inf).select(0, row_max)
         if dims.bounds(scored.extent)[1] > self.products.block_keys:
             with b.when(kernel.value(scored.start) > 0):
@@ -156,7 +164,7 @@ class TiledAttention:
 
         def weigh(lanes: int, offset: Val, total: list[Val]) -> list[Val]:
             weights = exp_nonpositive((scores + offset).load(lanes) - shift)
-            (scores + offset).store(weights)
+            (row + offset).store(as_factors(weights))
             return [total[0] + weights.fold(operator.add, width)]
 
         end = kernel.value(dims.round_up(self._seen(query, scored).length, width))
@@ -165,7 +173,7 @@ class TiledAttention:
         added = b.fold(end // wide * wide, end, added, partial(weigh, width), width)
         self.totals[query].store(self.totals[query].load(width) + added[0])
         if self.scoring.op.causal or self.trimming:
-            scores.fill(end, kernel.value(weighed.length), zeros)
+            row.fill(end, kernel.value(weighed.length), as_factors(zeros))
 
     def _rescale(self, query: Size, exponent: Val) -> None:
         kernel, width, sums = self.kernel, self.kernel.width, self.products.sums[query]

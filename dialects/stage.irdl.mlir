@@ -503,6 +503,32 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // A `StreamedAttention` whose products may use the `instruction`, one of `DOTS` for bfloat16.
+  //
+  // The queries, keys and values are float32 numbers that bfloat16 holds exactly. The weights of the
+  // values may be rounded to bfloat16, after they have been summed.
+  irdl.operation @dot_attention {
+    %q = irdl.base "!builtin.tensor"
+    %keys = irdl.base "!builtin.tensor"
+    %v = irdl.base "!builtin.tensor"
+    %rest = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(q: %q, keys: %keys, v: %v, rest: variadic %rest)
+    %attr.steps = irdl.base "#builtin.array"
+    %attr.causal.0 = irdl.is true
+    %attr.causal.1 = irdl.is false
+    %attr.causal = irdl.any_of(%attr.causal.0, %attr.causal.1)
+    %attr.has_length.0 = irdl.is true
+    %attr.has_length.1 = irdl.is false
+    %attr.has_length = irdl.any_of(%attr.has_length.0, %attr.has_length.1)
+    %attr.empty_rows_are_zero.0 = irdl.is true
+    %attr.empty_rows_are_zero.1 = irdl.is false
+    %attr.empty_rows_are_zero = irdl.any_of(%attr.empty_rows_are_zero.0, %attr.empty_rows_are_zero.1)
+    %attr.instruction = irdl.base "#builtin.string"
+    irdl.attributes {"steps" = %attr.steps, "causal" = %attr.causal, "has_length" = %attr.has_length, "empty_rows_are_zero" = %attr.empty_rows_are_zero, "instruction" = %attr.instruction}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // A matmul by the `instruction`, which is one of `DOTS`, with `columns` columns.
   //
   // The right operand is cut into panels, and the terms that one step multiplies stand side by side

@@ -9,6 +9,7 @@ from stagec.compiler.passes.checks import insert_index_checks, place_size_checks
 from stagec.compiler.passes.contracts import check_input
 from stagec.compiler.passes.decompose import decompose
 from stagec.compiler.passes.depthwise import choose_depthwise
+from stagec.compiler.passes.dot_attention import choose_dot_attention
 from stagec.compiler.passes.extensions import implement_extensions
 from stagec.compiler.passes.few_filters import spread_few_filters
 from stagec.compiler.passes.fusion import fuse
@@ -64,6 +65,7 @@ def _run(module: Module, target: Target, log: StepLog) -> Executable:
     if isinstance(target, CpuTarget):
         if not outruns_winograd(module.quantization, target):
             graph = choose_winograd(graph, target)
+        graph = choose_dot_attention(graph, target, module.quantization)
         graph = choose_depthwise(graph, target)
         graph = spread_few_filters(graph, target)
         graph = choose_phases(graph, target, module.quantization is not None)

@@ -66,6 +66,7 @@ def every_op():
     line, along_line = f32(BATCH, 2, 8), ((2,), (1,), (1,), (SEQ,))
     volume, in_volume = f32(BATCH, 2, 3, 4, 5), ((1, 1, 2), (2, 1, 1), (0, 1, 0), (1, 0, 0))
     streamed = ops.StreamedAttention(("multiply:0", "where:1"), True, True, False)
+    by_dots = ops.DotAttention((), False, False, True, "bfdot")
     return module_of(
         [
             *map(_elementwise_use, ops.FUNCTIONS),
@@ -134,6 +135,7 @@ def every_op():
             (ops.Int4MatMul(20, 16), x, i32(1, 24, 4)),
             (ops.RoundGroups(16, 4), x),
             (ops.GroupedMatMul(20, 16, "sdot"), i32(3, 6), TensorType("int8", [3, 4, 32])),
+            (by_dots, f32(3, 4), f32(4, 5), f32(5, 2)),
             (ops.SmallWeight(), TensorType("int8", [3, 8])),
             (ops.DotMatMul(20, "sdot"), TensorType("int8", [3, 8]), TensorType("int8", [3, 2, 32])),
             (ops.WinogradConv(20), f32(1, 5, 6, 3), f32(16, 2, 3, 16)),

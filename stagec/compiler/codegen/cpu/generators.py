@@ -52,6 +52,7 @@ GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.WinogradConv: _imported_on_use("winograd", "emit_winograd"),
     ops.PhasedConv: _imported_on_use("phases", "emit_phases"),
     ops.StreamedAttention: _imported_on_use("attention", "emit_attention"),
+    ops.DotAttention: _imported_on_use("attention", "emit_attention"),
     ops.Moments: _imported_on_use("moments", "emit_moments"),
     ops.PackedRecurrence: _imported_on_use("recurrence", "emit_recurrence"),
     ops.Scan: _imported_on_use("scan", "emit_scan"),

@@ -49,5 +49,7 @@ def standings(suite: Suite, result: Result) -> list[Standing]:
 
 def share_of_limit(case: Case, seconds: float, result: Result) -> float:
     """The least time that arithmetic or memory allows, over the time taken. Zero if unknown."""
-    work = [(case.flops, result.flops_per_second), (case.bytes_read, result.bytes_per_second)]
+    weight_bytes, _ = result.weights.get(case.name, {}).get(STAGEC, (0, None))
+    read = case.bytes_read + case.weight_reads * weight_bytes
+    work = [(case.flops, result.flops_per_second), (read, result.bytes_per_second)]
     return max((amount / rate for amount, rate in work if rate), default=0) / seconds

@@ -27,23 +27,20 @@ def measure(suite: Suite, cases: Sequence[Case], peers: Sequence[str], rounds: i
         for case, names in entrants.items():
             print(f"Measuring {case}", file=sys.stderr)
             present = {name: workers[name] for name in names}
-            if suite.is_survey:
-                _survey(case, present, suite.tolerance, rounds, result)
-            else:
-                outputs = {name: worker.set_up(case) for name, worker in present.items()}
-                check_agreement(case, outputs, suite.tolerance)
-                result.seconds[case] = _take_turns(present, rounds)
+            _measure_case(suite, case, present, rounds, result)
         result.peak_bytes = {name: worker.peak_bytes() for name, worker in workers.items()}
         return result
 
 
-def _survey(
-    case: str, workers: Mapping[str, Worker], tolerance: float, rounds: int, result: Result
+def _measure_case(
+    suite: Suite, case: str, workers: Mapping[str, Worker], rounds: int, result: Result
 ) -> None:
     """Adds a case to `result`. A contender that fails drops out; without stagec none is timed."""
     failures: dict[str, str] = {}
 
     def drop(error: ContenderError) -> None:
+        if error.name in suite.ours and not suite.is_survey:
+            raise error
         print(error, file=sys.stderr)
         failures[error.name] = error.reason
         workers[error.name].restart()
@@ -54,18 +51,24 @@ def _survey(
             outputs[name] = worker.set_up(case)
         except ContenderError as error:
             drop(error)
-    if STAGEC in outputs:
-        failures.update(wrong_outputs(outputs, tolerance))
+    if not suite.is_survey:
+        check_agreement(case, outputs, suite.tolerance)
+    elif STAGEC in outputs:
+        failures.update(wrong_outputs(outputs, suite.tolerance))
     while STAGEC not in failures:
         sound = {name: worker for name, worker in workers.items() if name not in failures}
         try:
-            times, profile = _take_turns(sound, rounds), workers[STAGEC].profile()
+            times = _take_turns(sound, rounds)
+            profile = sound[STAGEC].profile() if STAGEC in sound else ""
+            weights = {name: found for name, worker in sound.items() if (found := worker.weights())}
         except ContenderError as error:
             drop(error)
             continue
         result.seconds[case] = times
         if profile:
             result.profiles[case] = profile
+        if weights:
+            result.weights[case] = dict(weights)
         break
     if failures:
         result.failures[case] = failures

@@ -8,7 +8,7 @@ from statistics import geometric_mean, median
 
 from benchmarks.comparison import Ratio, share_of_limit, standings
 from benchmarks.results import Result
-from benchmarks.suite import STAGEC, Case, Suite
+from benchmarks.suite import STAGEC, Case, Suite, Weights
 
 _MB = 10**6
 _GAPS_SHOWN = 8
@@ -54,15 +54,34 @@ def _peers_table(suite: Suite, result: Result) -> Table:
         entries = {name: _amount(case, seconds) for name, seconds in times.items()}
         entries.update(dict.fromkeys(failed, "**failed**"))
         cells = [entries.get(name, "") for name in names]
-        verdict = ["", ""]
+        verdict, weights = ["", ""], ["", ""]
+        share = share_of_limit(case, median(times[STAGEC]), result) if times else 0
         if standing := speeds.get(case.name):
             best = names.index(standing.peer)
             cells[best] = f"**{cells[best]}**"
-            is_met = standing.speed.middle >= case.target
-            verdict = [str(standing.speed), _verdict(f"{case.target:g}", is_met)]
-        share = share_of_limit(case, median(times[STAGEC]), result) if times else 0
-        rows.append([case.name, *cells, *verdict, f"{share:.0%}" if share else ""])
-    return ["Work", *names, "Speed over best peer", "Target", "Share of limit"], rows
+            verdict = [str(standing.speed), _speed_verdict(case, standing.speed.middle, share)]
+        if found := result.weights.get(case.name):
+            compared = [STAGEC, standing.peer] if standing else [STAGEC]
+            weights = _weights([Weights(*found[name]) for name in compared])
+        rows.append([case.name, *cells, *verdict, f"{share:.0%}" if share else "", *weights])
+    judged = ["Speed over best peer", "Target", "Share of limit"]
+    return ["Work", *names, *judged, "MB, ours / peer's", "Perplexity, ours / peer's"], rows
+
+
+def _speed_verdict(case: Case, speed: float, share: float) -> str:
+    assert case.target is not None
+    if case.share_target is None:
+        return _verdict(f"{case.target:g}", speed >= case.target)
+    is_met = speed >= case.target or share >= case.share_target
+    return _verdict(f"{case.target:g} or {case.share_target:.0%}", is_met)
+
+
+def _weights(compared: Sequence[Weights]) -> list[str]:
+    """A cell with the size of each, and one with the perplexity of each."""
+    return [
+        " / ".join(f"{size / _MB:.0f}" for size, _ in compared),
+        " / ".join(f"{perplexity:.2f}" for _, perplexity in compared if perplexity),
+    ]
 
 
 def _mean(suite: Suite, result: Result, with_target: bool) -> str:
@@ -87,7 +106,7 @@ def _failures(result: Result) -> str:
     ]
     if not lines:
         return ""
-    return "\n".join(["These failed. A case that stagec failed is not in the mean.", "", *lines])
+    return "\n".join(["These failed, and count in no ratio or mean.", "", *lines])
 
 
 def worst_gaps(suite: Suite, result: Result) -> str:

@@ -15,7 +15,16 @@ from benchmarks import settings
 from stagec.runtime.target import host_target
 
 FOLDER = Path(__file__).parent / "results"
-_PACKAGES = ("stagec", "numpy", "torch", "transformers", "jax", "onnxruntime", "openvino")
+_PACKAGES = (
+    "stagec",
+    "numpy",
+    "torch",
+    "transformers",
+    "jax",
+    "onnxruntime",
+    "openvino",
+    "llama-cpp-python",
+)
 
 #: The seconds of a run in each round, by contender.
 Times: TypeAlias = dict[str, list[float]]
@@ -50,10 +59,12 @@ class Result:
     cpu: str = field(default_factory=_cpu)
     date: str = field(default_factory=lambda: datetime.date.today().isoformat())
     versions: dict[str, str] = field(default_factory=_versions)
-    #: What went wrong in a survey, by case and contender.
+    #: What went wrong, by case and contender.
     failures: dict[str, dict[str, str]] = field(default_factory=dict)
     #: The table of stagec's slowest kernels, for the cases that have one.
     profiles: dict[str, str] = field(default_factory=dict)
+    #: The `Weights` of language models, by case and contender.
+    weights: dict[str, dict[str, tuple[int, float | None]]] = field(default_factory=dict)
 
 
 def save(name: str, result: Result, folder: Path = FOLDER) -> None:

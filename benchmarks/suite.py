@@ -31,6 +31,24 @@ class Profiled:
         return self.turn()
 
 
+class Weights(NamedTuple):
+    """What a language model's weights cost: the bytes read for a token, and the perplexity."""
+
+    size: int
+    perplexity: float | None = None
+
+
+@dataclass(frozen=True)
+class Described:
+    """A turn of a language model, with the weights that it runs on."""
+
+    turn: Turn
+    weights: Weights
+
+    def __call__(self) -> Sample:
+        return self.turn()
+
+
 #: Sets a runtime up for the case of a given name. It is called in a worker, so it must pickle.
 Contender: TypeAlias = Callable[[str], Turn]
 
@@ -51,6 +69,9 @@ class Case:
     `flops` and `bytes_read` are what a run needs at least. Bytes count only if no cache can hold
     them. A run that makes `tokens` is reported as a rate. The peers in `lacking` have no way to
     do the work.
+
+    A language model reads its `Weights` `weight_reads` times. Reaching `share_target` of the
+    machine's limit counts as reaching `target`.
     """
 
     name: str
@@ -60,6 +81,8 @@ class Case:
     bytes_read: int = 0
     tokens: int = 0
     lacking: Sequence[str] = ()
+    weight_reads: int = 0
+    share_target: float | None = None
 
 
 @dataclass(frozen=True)
@@ -70,8 +93,8 @@ class Suite:
     largest magnitude. With a `mean_target`, the cases are also judged by their geometric mean.
     The peak memory of stagec's processes should stay within `memory_limit` bytes.
 
-    A survey is long and runs only when it is named. A failure or a wrong result does not end it,
-    but is listed in its report.
+    A peer that fails is listed in the report. A wrong result or a failure of stagec ends the run,
+    except in a survey, which lists those too. A survey is long and runs only when it is named.
     """
 
     title: str

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.suite import Contender, Profiled, Turn
+from benchmarks.suite import Contender, Described, Profiled, Turn, Weights
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_TO_EXIT = 5
@@ -69,6 +69,11 @@ class Worker:
         """Where the time of the case goes. Empty if the contender cannot tell."""
         return str(self._ask("profile"))
 
+    def weights(self) -> Weights | None:
+        """Those of the case's language model, if it has one."""
+        weights: Weights | None = self._ask("weights")
+        return weights
+
     def peak_bytes(self) -> int:
         return int(self._ask("peak_bytes"))
 
@@ -95,8 +100,11 @@ class Worker:
             self._connection.send(request)
             answer = self._connection.recv()
         except (EOFError, OSError) as error:
-            message = f"the process of {self._name} has died"
-            raise ContenderError(self._name, message, "its process died") from error
+            self._process.join(_SECONDS_TO_EXIT)
+            status = self._process.exitcode or 0
+            cause = f" ({signal.strsignal(-status)})" if status < 0 else ""
+            message = f"the process of {self._name} has died{cause}"
+            raise ContenderError(self._name, message, f"its process died{cause}") from error
         if isinstance(answer, _Raised):
             message = f"{self._name} failed:\n{answer.traceback}"
             raise ContenderError(self._name, message, answer.exception)
@@ -113,6 +121,7 @@ class _Server:
         self.contender = contender
 
     def set_up(self, case: str) -> object:
+        vars(self).pop("turn", None)  # The last case's memory is freed first.
         self.turn = self.contender(case)
         output = self.turn().output
         return None if output is None else np.asarray(output)
@@ -122,6 +131,9 @@ class _Server:
 
     def profile(self) -> str:
         return self.turn.profile() if isinstance(self.turn, Profiled) else ""
+
+    def weights(self) -> Weights | None:
+        return self.turn.weights if isinstance(self.turn, Described) else None
 
     def peak_bytes(self) -> int:
         return peak_bytes()

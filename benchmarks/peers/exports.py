@@ -15,12 +15,14 @@ def cache_folder() -> Path:
     return folder
 
 
-def cached(checkpoint: Path | None, recipe: str, write: Callable[[Path], object]) -> Path:
-    """The ONNX file that `write` makes. It runs again if the checkpoint or `recipe` changes."""
+def cached(
+    checkpoint: Path | None, recipe: str, write: Callable[[Path], object], suffix: str = ".onnx"
+) -> Path:
+    """The file or folder that `write` makes, anew if the checkpoint or `recipe` has changed."""
     files = [] if checkpoint is None else sorted(checkpoint.resolve().iterdir())
     versions = [(file, file.stat().st_mtime_ns) for file in files]
     digest = hashlib.sha256(repr((versions, recipe)).encode()).hexdigest()
-    path = cache_folder() / f"{digest[:16]}.onnx"
+    path = cache_folder() / f"{digest[:16]}{suffix}"
     if not path.exists():
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             write(unfinished := Path(folder, path.name))

@@ -6,6 +6,7 @@ Peers are imported on use, so that a worker holds only its own.
 from __future__ import annotations
 
 import importlib
+import logging
 import os
 import sys
 from pathlib import Path
@@ -72,3 +73,12 @@ def openvino_request(model: Any) -> Any:
         "ENABLE_HYPER_THREADING": True,
     }
     return openvino().Core().compile_model(model, "CPU", properties).create_infer_request()
+
+
+def llama_cpp() -> Any:
+    """llama.cpp's C interface, with its log switched off."""
+    import llama_cpp
+
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+    llama_cpp.llama_backend_init()
+    return llama_cpp

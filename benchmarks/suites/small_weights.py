@@ -9,17 +9,18 @@ from functools import cache, partial
 
 import numpy as np
 
-from benchmarks.suite import Case, Cost, Sample, Suite, Turn
+from benchmarks.peers import runtimes
+from benchmarks.suite import STAGEC, Case, Cost, Sample, Suite, Turn
 from benchmarks.suites import gpt2
-from benchmarks.timing import repeated
-from benchmarks.workloads import decoding, smollm2
-from benchmarks.workloads.decoding import DECODE, DECODE_STEPS, PREFILL, Feed
+from benchmarks.timing import fastest, repeated
+from benchmarks.workloads import decoding
+from benchmarks.workloads.decoding import DECODE, DECODE_STEPS, PREFILL
 from examples.decoding import builtin_attention
 from stagec import DType, Quantization, compilation, nn
 from stagec.compiler.passes.dots import instruction_for
 from stagec.runtime.target import host_target
 
-_BASELINE = "float32"
+_MODEL, _BASELINE = "GPT-2", "float32"
 _DECODE_SPEED_UPS = {"bfloat16": 1.7, "float16": 1.7, "int8": 2.8, "int4": 4}
 _PREFILL_COST = 1.15
 _ROUNDED = {
@@ -32,29 +33,36 @@ _MATMUL = f"matmul {_ROWS}x{_DEPTH}x{_COLUMNS}"
 _ROUNDED_SPEED_UPS = {"pmaddwd": 1.3, "vpdpbusd": 2.5, "vdpbf16ps": 1.6}
 
 
-def _gpt2(quantize: Quantization | None) -> Feed:
-    return gpt2.on_stagec(builtin_attention, quantize)
+_contender = cache(partial(decoding.contender, gpt2.on_stagec, builtin_attention))
 
 
-def _smollm2(quantize: Quantization | None) -> Feed:
-    return decoding.feed_of(smollm2.session(quantize, context=1024))
-
-
-_MODELS = {"GPT-2": _gpt2, "SmolLM2": _smollm2}
-_contender = cache(decoding.contender)
+def _operands() -> tuple[np.ndarray, np.ndarray]:
+    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    return normal((_ROWS, _DEPTH)), normal((_COLUMNS, _DEPTH))
 
 
 def _matmul(quantize: Quantization | None) -> Turn:
-    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    x, weights = normal((_ROWS, _DEPTH)), {"weight": normal((_COLUMNS, _DEPTH))}
+    x, weight = _operands()
     staged = compilation.stage(nn.Linear(_DEPTH, _COLUMNS, bias=False))(x)
-    return repeated(partial(staged.compile(weights, quantize=quantize), x))
+    return repeated(partial(staged.compile({"weight": weight}, quantize=quantize), x))
 
 
-def _set_up(quantize: Quantization | None, case: str) -> Turn:
-    model, work = case.split(" ", 1)
-    turn = _matmul(quantize) if case == _MATMUL else _contender(_MODELS[model], quantize)(work)
+def _without_output(turn: Turn) -> Turn:
     return lambda: Sample(turn().seconds)
+
+
+def _on_stagec(quantize: Quantization | None, case: str) -> Turn:
+    if case.startswith(_MATMUL):
+        return _without_output(_matmul(quantize))
+    return _without_output(_contender(quantize)(case.removeprefix(f"{_MODEL} ")))
+
+
+def _on_pytorch(case: str) -> Turn:
+    """Both operands are bfloat16 beforehand, and the weight lies in the faster order."""
+    torch = runtimes.pytorch()
+    x, weight = (torch.from_numpy(operand).bfloat16() for operand in _operands())
+    layouts = weight.T, weight.T.contiguous()
+    return _without_output(fastest(*(repeated(partial(torch.mm, x, w)) for w in layouts)))
 
 
 def _rounded_costs() -> list[Cost]:
@@ -66,25 +74,23 @@ def _rounded_costs() -> list[Cost]:
     return costs
 
 
-def _cases(model: str) -> list[Case]:
-    decode = [Cost(format, 1 / gain, _BASELINE) for format, gain in _DECODE_SPEED_UPS.items()]
-    prefill = [Cost(format, _PREFILL_COST, _BASELINE) for format in _DECODE_SPEED_UPS]
-    return [
-        Case(f"{model} {DECODE}", costs=decode, tokens=DECODE_STEPS),
-        Case(f"{model} {PREFILL}", costs=prefill),
-    ]
-
+_DECODE_COSTS = [Cost(format, 1 / gain, _BASELINE) for format, gain in _DECODE_SPEED_UPS.items()]
+_PREFILL_COSTS = [Cost(format, _PREFILL_COST, _BASELINE) for format in _DECODE_SPEED_UPS]
 
 SUITE = Suite(
     "Smaller weights",
     [
-        *(case for model in _MODELS for case in _cases(model)),
+        Case(f"{_MODEL} {DECODE}", costs=_DECODE_COSTS, tokens=DECODE_STEPS),
+        Case(f"{_MODEL} {PREFILL}", costs=_PREFILL_COSTS),
         Case(_MATMUL, costs=_rounded_costs()),
+        Case(f"{_MATMUL} in bfloat16", target=1),
     ],
     {
-        _BASELINE: partial(_set_up, None),
-        **{format: partial(_set_up, Quantization(format)) for format in _DECODE_SPEED_UPS},
-        **{name: partial(_set_up, request) for name, request in _ROUNDED.items()},
+        STAGEC: partial(_on_stagec, Quantization("bfloat16", activations=True)),
+        _BASELINE: partial(_on_stagec, None),
+        **{format: partial(_on_stagec, Quantization(format)) for format in _DECODE_SPEED_UPS},
+        **{name: partial(_on_stagec, request) for name, request in _ROUNDED.items()},
     },
+    {"PyTorch": _on_pytorch},
     rounds=5,
 )

@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import partial
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 
 from benchmarks import timing
 from benchmarks.harness import check_agreement, measure
-from benchmarks.suite import STAGEC, Case, Cost, Sample, Suite
+from benchmarks.suite import STAGEC, Case, Cost, Described, Sample, Suite, Weights
 from benchmarks.worker import BenchmarkError
 
 
@@ -32,6 +33,16 @@ def dying_contender(case):
     os._exit(1)
 
 
+def described_contender(case):
+    return Described(lambda: Sample(1.0), Weights(5, 1.5))
+
+
+def crashing_contender(case):
+    if case == "first":
+        signal.raise_signal(signal.SIGKILL)
+    return described_contender(case)
+
+
 def test_contenders_take_rotating_turns_after_a_checked_one(tmp_path):
     log = tmp_path / "log"
     ours, peer = (partial(logging_contender, log, *entry) for entry in [("s", 1.0), ("p", 2.0)])
@@ -49,6 +60,15 @@ def test_a_failure_in_a_worker_is_reported(contender, message):
     suite = Suite("", [Case("work", 1)], {STAGEC: contender})
     with pytest.raises(BenchmarkError, match=message):
         measure(suite, suite.cases, [], rounds=1)
+
+
+def test_a_peer_that_crashes_is_listed_and_the_others_go_on():
+    cases = [Case("first", 1), Case("second", 1)]
+    suite = Suite("", cases, {STAGEC: described_contender}, {"peer": crashing_contender})
+    result = measure(suite, cases, ["peer"], rounds=1)
+    assert result.failures == {"first": {"peer": f"its process died ({signal.strsignal(9)})"}}
+    assert [list(times) for times in result.seconds.values()] == [[STAGEC], [STAGEC, "peer"]]
+    assert result.weights["second"] == {STAGEC: (5, 1.5), "peer": (5, 1.5)}
 
 
 @pytest.mark.parametrize(

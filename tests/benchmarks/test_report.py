@@ -32,6 +32,14 @@ def test_a_section_judges_each_target():
     assert "mean is 0.50 (target 1.1: **missed**). The least is 0.12, at second." in text
 
 
+def test_a_language_model_shows_its_weights_and_may_meet_its_target_by_the_bandwidth():
+    case = Case("decode", 2, tokens=4, weight_reads=4, share_target=0.9)
+    result = Result({"decode": {STAGEC: [1], "peer": [1.5]}}, {}, 0, 10**8, threads=2)
+    result.weights = {"decode": {STAGEC: (23 * 10**6, 15.5), "peer": (25 * 10**6, 16)}}
+    text = " ".join(report.section(Suite("", [case], {}, {"peer": None}), result).split())
+    assert "| 1.50 (1.50 to 1.50) | 2 or 90%: met | 92% | 23 / 25 | 15.50 / 16.00 |" in text
+
+
 def test_the_manual_gets_the_figures_without_the_targets():
     text = " ".join(report.section(SUITE, RESULT, for_manual=True).split())
     assert "| first | 2 s | **4 s** | 5 s | 2.00 (1.50 to 3.00) | 50% |" in text

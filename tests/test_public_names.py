@@ -19,6 +19,7 @@ MODULES = [
     "stagec.graph.transforms",
     "stagec.nn",
     "stagec.onnx",
+    "stagec.random",
 ]
 
 

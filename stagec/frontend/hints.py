@@ -66,7 +66,7 @@ FUNCTION_HINTS = _by_name(
         "unbind": "use F.unstack",
         "unsqueeze": "use F.expand_dims",
         "nonzero unique": "a result's shape cannot depend on data, so use F.where with a mask",
-        "rand randn random": "make random numbers with NumPy, and pass them in",
+        "rand randn random": "use stagec.random",
         "backward grad no_grad requires_grad": "stagec only runs models, and has no gradients",
     }
 )

@@ -123,6 +123,7 @@ class Term:
     __and__ = _operator("bitwise_and")
     __or__ = _operator("bitwise_or")
     __xor__ = _operator("bitwise_xor")
+    __lshift__, __rshift__ = _operator("bitwise_left_shift"), _operator("bitwise_right_shift")
 
     def __neg__(self) -> Term:
         return self.map("negative")

@@ -25,6 +25,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index, broadcast_index, flatten_index, replace_axis
 from stagec.ir.op import View
+from stagec.ir.ops.random import threefry
 
 Branch = Callable[[Mask | None], Val]
 
@@ -157,13 +158,17 @@ class Elements:
             case ops.ExtensionMap():
                 operands = [self.broadcast_at(value, index, mask) for value in inputs]
                 return apply_elemental(self.builder, node, op, operands)
+            case ops.Threefry():
+                words = threefry(*[self.broadcast_at(value, index, mask) for value in inputs])
+                first, second = (word.to(DType.uint64) for word in words)
+                return (first << 32) | second
             case ops.Cast(dtype):
                 return conversions.convert(self.at(inputs[0], index, mask), inputs[0].dtype, dtype)
             case ops.Constant(type):
                 number = op.evaluate().astype(type.dtype.widened.dtype).item()
                 return self.builder.constant(number, type.dtype.widened)
             case ops.Iota():
-                return self.indexer.value(index[0])
+                return self.indexer.value(dims.expand_remainders(index[0]))
             case ops.DimValue(size):
                 return self.indexer.value(size)
             case ops.BufferLoad():

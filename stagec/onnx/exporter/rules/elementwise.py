@@ -16,6 +16,7 @@ from stagec.compiler.passes.patterns import scalar_of
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.op import Op
+from stagec.ir.ops.random import threefry
 from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules
 from stagec.onnx.exporter.dtypes import working_dtype
@@ -165,6 +166,9 @@ def _shift_right(scope: Scope, x: Term, count: Term) -> Term:
 def _shift(scope: Scope, x: Term, count: Term, direction: str) -> Term:
     """A count that is negative, or as large as the width, leaves no bit."""
     unsigned = DType.uint64 if x.dtype.bits == 64 else DType.uint32
+    if (known := scalar_of(count.value)) is not None and 0 <= known < x.dtype.bits:
+        operands = x.cast(unsigned), count.cast(unsigned)
+        return scope.native("BitShift", *operands, direction=direction).cast(x.dtype)
     count = count.cast(unsigned)
     fits = count < x.dtype.bits
     shifted = scope.native("BitShift", x.cast(unsigned), count.where(fits, 0), direction=direction)
@@ -251,4 +255,13 @@ def _elementwise(scope: Scope, op: ops.Elementwise, *operands: Term) -> Term:
     return result if op.facts.is_predicate else result.cast(dtype)
 
 
-RULES: dict[type[Op], Rule] = {ops.Cast: _cast, ops.Elementwise: _elementwise}
+def _threefry(scope: Scope, op: ops.Threefry, *words: Term) -> Term:
+    first, second = (word.cast(DType.uint64) for word in threefry(*words))
+    return (first << 32) | second
+
+
+RULES: dict[type[Op], Rule] = {
+    ops.Cast: _cast,
+    ops.Elementwise: _elementwise,
+    ops.Threefry: _threefry,
+}

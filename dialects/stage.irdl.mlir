@@ -486,6 +486,15 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // A new key for each of the int64 `numbers`. Its two words lie along a last axis.
+  irdl.operation @derive_keys {
+    %key = irdl.base "!builtin.tensor"
+    %numbers = irdl.base "!builtin.tensor"
+    irdl.operands(key: %key, numbers: %numbers)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // The value of `size`, as an int64 scalar.
   irdl.operation @dim {
     %attr.size = irdl.any
@@ -1319,6 +1328,17 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // Random bits of `shape` in the unsigned `dtype`. The counter is the row-major position.
+  irdl.operation @random_bits {
+    %key = irdl.base "!builtin.tensor"
+    irdl.operands(key: %key)
+    %attr.shape = irdl.base "#builtin.array"
+    %attr.dtype = irdl.base "#builtin.type"
+    irdl.attributes {"shape" = %attr.shape, "dtype" = %attr.dtype}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // One layer of an RNN, a GRU or an LSTM, with the operands and attributes that ONNX gives it.
   //
   // After `hidden` come an LSTM's first memory, and as the flags say its peepholes, the matrix that
@@ -1713,6 +1733,28 @@ irdl.dialect @stage {
 
   // The elementwise function of this name.
   irdl.operation @tanh {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The 64 bits that the cipher Threefry-2x32 makes of a key and a counter, first word highest.
+  //
+  // The operands are uint32, and broadcast together.
+  irdl.operation @threefry {
+    %key0 = irdl.base "!builtin.tensor"
+    %key1 = irdl.base "!builtin.tensor"
+    %high = irdl.base "!builtin.tensor"
+    %low = irdl.base "!builtin.tensor"
+    irdl.operands(key0: %key0, key1: %key1, high: %high, low: %low)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // `sqrt(2) * erfinv(x)`, which is normal if `x` is uniform between -1 and 1.
+  //
+  // `|x|` must be below 1. The relative error is below 1e-6 in float32, and 1e-14 in float64.
+  irdl.operation @to_normal {
     %x = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
     irdl.results(result: %x)

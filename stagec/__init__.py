@@ -54,7 +54,7 @@ from stagec.support.process import importing as _importing
 from stagec.support.process import uninterrupted as _uninterrupted
 
 if TYPE_CHECKING:
-    from stagec import compilation, extension, graph, nn
+    from stagec import compilation, extension, graph, nn, random
     from stagec import onnx as onnx
     from stagec.frontend.compiled import load
     from stagec.frontend.jit.function import jit
@@ -107,6 +107,7 @@ __all__ = [
     "load",
     "load_weights",
     "nn",
+    "random",
     "realize",
     "set_cache_bytes",
     "set_cache_dir",
@@ -121,7 +122,7 @@ __all__ = [
 
 #: What is imported on first use, which keeps `import stagec` quick: these modules, and these names
 #: from their modules.
-_LAZY_MODULES = ("compilation", "extension", "graph", "nn", "onnx")
+_LAZY_MODULES = ("compilation", "extension", "graph", "nn", "onnx", "random")
 _LAZY_NAMES = {
     "Stream": "stagec.runtime.cuda.streams",
     "jit": "stagec.frontend.jit.function",

@@ -75,6 +75,7 @@ def every_op():
             (ops.Weight("w", f32(4, 4), True),),
             (ops.DimValue(BATCH * SEQ - 1),),
             (ops.Iota(3),),
+            (ops.Threefry(), *[TensorType("uint32", (BATCH,))] * 4),
             (ops.Reshape((BATCH * 2, 2)), x),
             (ops.Permute((1, 0)), x),
             (ops.Broadcast((SEQ, BATCH, 4)), x),

@@ -29,6 +29,7 @@ from stagec.ir.ops.int4 import *
 from stagec.ir.ops.integer_convolution import *
 from stagec.ir.ops.linalg import *
 from stagec.ir.ops.phases import *
+from stagec.ir.ops.random import *
 from stagec.ir.ops.recurrent import *
 from stagec.ir.ops.reductions import *
 from stagec.ir.ops.resizing import *

@@ -16,7 +16,7 @@ from stagec.ir.dtypes import Array, DType
 from stagec.ir.rules import Rules
 from stagec.onnx.importer.errors import DependsOnDataError, InvalidModelError
 from stagec.onnx.importer.folding import ConstantFolder, traced_value
-from stagec.onnx.importer.precision import rounded
+from stagec.onnx.importer.precision import as_outputs, rounded
 from stagec.onnx.importer.schemas import Opsets, defaults_of, domain_of
 from stagec.onnx.importer.state import ModelState
 from stagec.onnx.protos import node_name, text_of
@@ -35,6 +35,7 @@ class Tracer(Protocol):
     state: ModelState
 
     def to_python(self, value: Any, node: Any) -> Any: ...
+    def apply(self, node: Any, inputs: list[Any], is_returned: bool) -> Any: ...
     def expand(self, node: Any, attributes: Any, inputs: Sequence[Any]) -> list[Any]: ...
 
 
@@ -168,6 +169,15 @@ class OnnxNode:
 def can_fold_sizes(node: OnnxNode, tensor: Tensor) -> bool:
     """Whether `node.sizes` can give the elements of `tensor`."""
     return not tensor.dtype.is_float and node._folder.fold(traced_value(tensor)) is not None
+
+
+def standard_op(node: OnnxNode, op_type: str, *inputs: Tensor | None, **attributes: Any) -> Tensor:
+    """The result of one of ONNX's standard ops, in the opset of the model of `node`."""
+    names = ["" if x is None else f"input{position}" for position, x in enumerate(inputs)]
+    given = {name: value for name, value in attributes.items() if value != []}
+    proto = onnx.helper.make_node(op_type, names, ["output"], node.name, **given)
+    output: Tensor = rounded(as_outputs(node._tracer.apply(proto, list(inputs), False))[0])
+    return output
 
 
 def state_of(node: OnnxNode) -> ModelState:

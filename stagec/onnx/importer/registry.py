@@ -74,7 +74,9 @@ def built_in(op_type: str, opset: int, domain: str = "") -> Converter | None:
     if domain:
         return microsoft.CONVERTERS.get(op_type) if (domain, opset) == microsoft.OPSET else None
     schema, oldest = schema_of("", op_type, opset), schema_of("", op_type, OLDEST_OPSET)
-    if schema is None or schema.since_version > NEWEST_OPSET:
+    if schema is None:
+        return microsoft.IN_STANDARD_DOMAIN.get(op_type)
+    if schema.since_version > NEWEST_OPSET:
         return None
     is_too_old = oldest is not None and opset < oldest.since_version
     return None if is_too_old and op_type not in _ANY_OLDER_OPSET else BUILT_IN.get(op_type)

@@ -160,14 +160,14 @@ class GraphTracer:
     def _convert(self, node: Any, position: int, is_returned: bool) -> None:
         inputs = list(map(self._read, node.input))
         with self.state.naming_nodes(node, position):
-            results = as_outputs(self._apply(node, inputs, is_returned))
+            results = as_outputs(self.apply(node, inputs, is_returned))
         for name, result in zip_longest(node.output, results):
             if name and result is None:
                 raise UnsupportedError(f"its converter does not give the output {text_of(name)!r}")
             if name:
                 self._values[name] = self.state.entry(_as_result(result), text_of(name))
 
-    def _apply(self, node: Any, inputs: list[Any], is_returned: bool) -> Any:
+    def apply(self, node: Any, inputs: list[Any], is_returned: bool) -> Any:
         """Uses the first of: a user's converter, a local function, our converter, ONNX's body."""
         key = domain, op_type, _ = op_key(node)
         opset, attributes = self.opsets.get(domain, 0), dict(self._attributes_of(node))

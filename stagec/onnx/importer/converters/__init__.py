@@ -9,15 +9,14 @@ family, and add cases to `tests/onnx/op_cases.py`::
 It serves every opset from 7 on that has the op, so it reads `node.opset` where they differ. An op
 that is just one function of `F` is a row of a table in `elementwise`. A new file has to be listed
 below. `common` holds the decorator, and broadcasting. `integer_products` and `dequantized` hold the
-products of quantized tensors, and `microsoft` the ops of that domain.
+products of quantized tensors, and the folder `microsoft` ONNX Runtime's own ops.
 
 An op that ONNX defines by a function body needs no converter. It has one only if ours is quicker or
 more exact, or if one of its older versions has no body.
 """
 
-import inspect
-
 from stagec.onnx.importer.converters import (
+    attention,
     control,
     convolution,
     creation,
@@ -33,15 +32,9 @@ from stagec.onnx.importer.converters import (
     sequences,
     signal,
 )
+from stagec.onnx.importer.converters.common import converters_in
 
-_MODULES = (
-    control, convolution, creation, elementwise, indexing, layout, matmul, norms, quantization,
-    recurrent, reductions, resampling, sequences, signal,
+BUILT_IN = converters_in(
+    attention, control, convolution, creation, elementwise, indexing, layout, matmul, norms,
+    quantization, recurrent, reductions, resampling, sequences, signal,
 )  # fmt: skip
-
-BUILT_IN = {
-    op_type: function
-    for module in _MODULES
-    for _, function in inspect.getmembers(module, inspect.isfunction)
-    for op_type in getattr(function, "op_types", ())
-}

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
 from stagec import functional as F
@@ -24,13 +26,23 @@ C = TypeVar("C", bound=Converter)
 
 
 def converts(*op_types: str) -> Callable[[C], C]:
-    """Marks a function as the converter of these ops, by which `BUILT_IN` finds it."""
+    """Marks a function as the converter of these ops, by which `converters_in` finds it."""
 
     def mark(converter: C) -> C:
         vars(converter)["op_types"] = op_types
         return converter
 
     return mark
+
+
+def converters_in(*modules: ModuleType) -> dict[str, Converter]:
+    """The functions of `modules` that `converts` has marked, by the names of their ops."""
+    return {
+        op_type: function
+        for module in modules
+        for _, function in inspect.getmembers(module, inspect.isfunction)
+        for op_type in getattr(function, "op_types", ())
+    }
 
 
 def padded_with_none(inputs: Sequence[Any], count: int) -> list[Any]:

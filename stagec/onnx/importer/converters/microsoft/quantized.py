@@ -1,7 +1,4 @@
-"""Converters of the ops in the domain `com.microsoft` that ONNX Runtime's quantizer writes.
-
-These ops have no schemas here, so each converter supplies the defaults of its attributes.
-"""
+"""Converters of the ops on 8-bit integers that ONNX Runtime's quantizer writes."""
 
 from __future__ import annotations
 
@@ -18,9 +15,6 @@ from stagec.onnx.importer.converters.common import Converter, aligned, padded_wi
 from stagec.onnx.importer.converters.quantization import codes_of, per_column, zero_point
 from stagec.onnx.importer.node import OnnxNode
 from stagec.onnx.importer.quantized import Quantized, rounded_to
-
-#: The domain, and its only version.
-OPSET = "com.microsoft", 1
 
 
 def _floats(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
@@ -72,7 +66,7 @@ def _gemm(node: OnnxNode, *inputs: Any) -> Tensor:
     return quantization.requantized(node, sums, factor / per_column(scale), zero)
 
 
-def _matmul_to_float(node: OnnxNode, *inputs: Any) -> Tensor:
+def matmul_to_float(node: OnnxNode, *inputs: Any) -> Tensor:
     a, b, a_scale, b_scale, a_zero, b_zero, bias = padded_with_none(inputs, 7)
     sums = quantization.matmul_integer(node, a, b, a_zero, b_zero)
     factor = convert(a_scale, DType.float32) * convert(b_scale, DType.float32)
@@ -83,7 +77,7 @@ def _matmul_to_float(node: OnnxNode, *inputs: Any) -> Tensor:
 def _dynamic_matmul(node: OnnxNode, *inputs: Any) -> Tensor:
     x, b, b_scale, b_zero, bias = padded_with_none(inputs, 5)
     a, a_scale, a_zero = quantization.dynamic_quantize(node, x)
-    return _matmul_to_float(node, a, b, a_scale, b_scale, a_zero, b_zero, bias)
+    return matmul_to_float(node, a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
 CONVERTERS: dict[str, Converter] = {
@@ -99,6 +93,6 @@ CONVERTERS: dict[str, Converter] = {
     "QLinearConcat": _concat,
     "QLinearWhere": _where,
     "QGemm": _gemm,
-    "MatMulIntegerToFloat": _matmul_to_float,
+    "MatMulIntegerToFloat": matmul_to_float,
     "DynamicQuantizeMatMul": _dynamic_matmul,
 }

@@ -12,10 +12,10 @@ from stagec.ir.ops import (
     CheckSizes,
     Cond,
     MatMul,
+    ReadSize,
     ScoreStep,
     StreamedAttention,
     Weight,
-    While,
 )
 from stagec.ir.ops.terms import Term
 from stagec.ir.types import TensorType
@@ -39,13 +39,25 @@ class _Interpreter:
     def __init__(self, sizes, weights):
         self.sizes, self.weights = sizes, weights
 
+    def call(self, op, graph, sizes, arrays, sites):
+        """The results and the size results of a graph that `op` runs."""
+        seen = {k: v for k, v in self.sizes.items() if not (op.is_scope and dims.is_late_name(k))}
+        inner = _Interpreter(seen, self.weights)
+        inner.define(graph.size_parameters, sizes)
+        return inner.run(graph, arrays, (op, *sites)), list(map(inner.size, graph.size_results))
+
+    def define(self, symbols, values):
+        for symbol, value in zip(symbols, values, strict=True):
+            assert symbol.min <= value and (symbol.max is None or value <= symbol.max)
+            self.sizes[symbol.name] = value
+
     def run(self, graph, arrays, sites):
         """`sites` are the ops that led here, innermost first."""
         values = dict(zip(graph.parameters, arrays, strict=True))
         for node in graph.nodes:
             for check in node.checks:
                 check.enforce(self.sizes, node.location)
-            results = self.apply(node.op, [values[value] for value in node.inputs], sites)
+            results = self.apply(node, [values[value] for value in node.inputs], sites)
             for output, result in zip(node.outputs, results, strict=False):
                 assert result.shape == tuple(map(self.size, output.shape)), node
                 assert result.dtype == output.dtype.dtype, node
@@ -55,8 +67,8 @@ class _Interpreter:
     def size(self, size):
         return dims.evaluate(size, self.sizes)
 
-    def apply(self, op, arrays, sites):
-        inner = (op, *sites)
+    def apply(self, node, arrays, sites):
+        op = node.op
         if isinstance(op, Weight):
             name = WeightName.of(op)
             for site in sites:
@@ -64,16 +76,27 @@ class _Interpreter:
             return [np.asarray(self.weights[name.text])]
         if isinstance(op, CheckSizes):
             return []
-        if isinstance(op, Call):
-            return self.run(op.body, arrays, inner)
-        if isinstance(op, Cond):
-            return self.run(op.if_true if arrays[0] else op.if_false, arrays[1:], inner)
-        if isinstance(op, While):
-            carried = len(op.step.results)
-            while self.run(op.test, arrays, inner)[0]:
-                arrays = [*self.run(op.step, arrays, inner), *arrays[carried:]]
-            return arrays[:carried]
+        if isinstance(op, ReadSize):
+            low, high = dims.bounds(op.size)
+            if not low <= arrays[0] <= high:
+                raise op.failure(int(arrays[0]), node.location)
+            self.define([op.size], [int(arrays[0])])
+            return []
+        if op.graphs:
+            results, sizes = self.nested(op, list(map(self.size, op.sizes)), arrays, sites)
+            self.define(op.new_sizes, sizes)
+            return results
         return [_evaluate(op.map_attributes(Dim, self.size), arrays)]
+
+    def nested(self, op, sizes, arrays, sites):
+        if isinstance(op, Call):
+            return self.call(op, op.body, sizes, arrays, sites)
+        if isinstance(op, Cond):
+            return self.call(op, op.if_true if arrays[0] else op.if_false, sizes, arrays[1:], sites)
+        while self.call(op, op.test, sizes, arrays, sites)[0][0]:
+            state, grown = self.call(op, op.step, sizes, arrays, sites)
+            arrays, sizes = [*state, *arrays[len(state) :]], [*grown, *sizes[len(grown) :]]
+        return arrays[: len(op.step.results)], sizes[: len(op.new_sizes)]
 
 
 def _evaluate(op, arrays):

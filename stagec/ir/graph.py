@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from stagec.errors import InvalidTypeError, Location, StagecError
 from stagec.ir import dims
 from stagec.ir.caching import computed_once
-from stagec.ir.dims import Shape, by_form
+from stagec.ir.dims import Dim, Shape, Size, by_form
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.quantization import Quantization
 from stagec.ir.rules import Check, Rules
@@ -112,9 +112,11 @@ def _infer(
             raise InvalidTypeError(f"{len(inputs)} is the wrong number of operands") from None
         raise
     outputs = (inferred,) if isinstance(inferred, TensorType) else tuple(inferred)
+    made = dims.symbols(*op.made_sizes).keys()  # The graph that made a size has checked it.
     for output in outputs:
         for size in output.shape:
-            if not isinstance(size, int) and dims.bounds(size)[0] < 0:
+            may_be_negative = not isinstance(size, int) and dims.bounds(size)[0] < 0
+            if may_be_negative and made.isdisjoint(dims.symbols(size)):
                 rules.at_least(size, 0, "a size is negative")
     return outputs, tuple(rules.checks)
 
@@ -135,7 +137,14 @@ class Graph:
 
     The order of the nodes is the order of their reads and writes of buffers. A graph is built by
     `add`, and does not change once its results are set: a pass makes a new one.
+
+    Sizes that depend on data pass in and out beside the values: see `stagec.ir.scopes`.
     """
+
+    #: The late symbols that the caller gives values to.
+    size_parameters: tuple[Dim, ...] = ()
+    #: The sizes whose values the caller gets back.
+    size_results: tuple[Size, ...] = ()
 
     def __init__(self, name: str, parameter_types: Iterable[ShapedType] = ()) -> None:
         self.name = name
@@ -165,7 +174,13 @@ class Graph:
 
     def empty_copy(self) -> Graph:
         """A graph with this name and with parameters of these types, and no nodes yet."""
-        return Graph(self.name, [value.type for value in self.parameters])
+        return self.with_parameters([value.type for value in self.parameters])
+
+    def with_parameters(self, types: Iterable[ShapedType] = ()) -> Graph:
+        """An empty graph that has this name, takes and gives these sizes, and takes `types`."""
+        copy = Graph(self.name, types)
+        copy.size_parameters, copy.size_results = self.size_parameters, self.size_results
+        return copy
 
     def with_callees(self, successors: Mapping[Graph, Graph]) -> Graph:
         """This graph with its callees replaced by their `successors`. It is copied if need be."""
@@ -185,6 +200,9 @@ class Graph:
             for value in node.outputs:
                 numbers[value] = str(len(numbers))
         lines.append("return " + " ".join([numbers[value] for value in self.results]))
+        if self.size_parameters or self.size_results:
+            for sizes in (self.size_parameters, self.size_results):
+                lines.append("sizes " + " ".join(map(dims.key_of, sizes)))
         return hashlib.sha256("\n".join(lines).encode(errors="backslashreplace")).hexdigest()
 
     @computed_once
@@ -254,5 +272,7 @@ class Module:
     #: Options of one compile, which the MLIR module does not hold.
     quantization: Quantization | None = None
     tf32: bool = False
+    #: The name of each weight that is given in a block format of GGUF, with that format's name.
+    block_weights: tuple[tuple[str, str], ...] = ()
     #: Whether compiling may turn repeated blocks into shared bodies. A parsed module allows it.
     allow_subgraphs: bool = True

@@ -187,6 +187,11 @@ class Op:
         return ()
 
     @property
+    def made_sizes(self) -> tuple[Dim, ...]:
+        """The late sizes that get their values when the op runs."""
+        return ()
+
+    @property
     def name(self) -> str:
         """The op's name in messages, and in the dialect."""
         return self.mnemonic

@@ -34,7 +34,8 @@ class Labels:
         """The module with numbers in place of its labels."""
         copies: dict[Graph, Graph] = {}
         for number, graph in enumerate(self._graphs):
-            copy = Graph(f"graph#{number}", [value.type for value in graph.parameters])
+            copy = graph.empty_copy()
+            copy.name = f"graph#{number}"
             copy.results = copy.inline(graph, copy.parameters, copies)
             copies[graph] = copy
         for number, node in enumerate(node for copy in copies.values() for node in copy.nodes):

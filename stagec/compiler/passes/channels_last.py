@@ -146,7 +146,7 @@ def _call(rewriter: Rewriter, node: Node, op: ops.Call, convention: _Convention)
 
 def _taking_channels_last(body: Graph, positions: frozenset[int]) -> Graph:
     """A copy of `body` that takes the parameters at `positions` channels-last."""
-    new, operands = Graph(body.name), []
+    new, operands = body.with_parameters(), []
     for position, value in enumerate(body.parameters):
         if position in positions:
             rank = len(value.shape)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 from stagec.compiler.passes.patterns import behind, operands_of, scalar_of
-from stagec.compiler.passes.rewrite import Rewriter, rewrite
+from stagec.compiler.passes.rewrite import Rewriter, copy_node, rewrite
 from stagec.errors import Location, OutOfRangeError
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
@@ -15,6 +15,7 @@ from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
 from stagec.ir.ops.indexing import IndexRange
 from stagec.ir.rules import Check
+from stagec.ir.scopes import has_late_sizes, separate_sizes
 
 Checks: TypeAlias = dict[Check, Location | None]
 
@@ -25,32 +26,53 @@ _ANY_INDEX = 2**62
 def place_size_checks(entry: Graph) -> tuple[Graph, Checks]:
     """Gives the checks to make before each call. Those of a branch or a loop become nodes in it.
 
-    Later passes may drop the nodes that imply a check, so this one comes first.
+    A check that names a late size becomes a node just before the one that needs it. Later passes
+    may drop the nodes that imply a check, so this one comes first.
     """
+    entry = separate_sizes(entry)
     needed: dict[Graph, Checks] = {}
     for graph in entry.reachable():
         needed[graph] = size_checks_of(graph.nodes, needed.__getitem__)
     control = (node for node in entry.all_nodes() if isinstance(node.op, ops.Cond | ops.While))
     guarded = {graph for node in control for graph in node.op.graphs if needed[graph]}
-    if not guarded:
+    if not guarded and not has_late_sizes(entry):
         return entry, needed[entry]
     successors: dict[Graph, Graph] = {}
     for graph, checks in needed.items():
-        new = successors[graph] = graph.empty_copy()
-        if graph in guarded:
-            for check, location in checks.items():
-                new.add(ops.CheckSizes.of(check), (), location)
-        new.results = new.inline(graph, new.parameters, successors)
+        successors[graph] = _with_checks(graph, checks if graph in guarded else {}, successors)
     return successors[entry], needed[entry]
 
 
+def _with_checks(old: Graph, first: Checks, successors: Mapping[Graph, Graph]) -> Graph:
+    new = old.empty_copy()
+    for check, location in first.items():
+        new.add(ops.CheckSizes.of(check), (), location)
+    renamed = dict(zip(old.parameters, new.parameters, strict=True))
+    for node in old.nodes:
+        for check in filter(is_late_check, node.checks):
+            if not isinstance(node.op, ops.CheckSizes):
+                new.add(ops.CheckSizes.of(check), (), node.location)
+        copy_node(node, new, renamed, node.op.with_graphs(successors))
+    new.results = tuple(renamed[value] for value in old.results)
+    return new
+
+
+def is_late_check(check: Check) -> bool:
+    """Whether a check can be made only once the run has read some size."""
+    return dims.is_late(check.left, check.right)
+
+
 def size_checks_of(nodes: Iterable[Node], in_body: Callable[[Graph], Checks]) -> Checks:
-    """The checks of `nodes` and of the bodies that they call, each with its first location."""
+    """The checks of `nodes` and of the bodies that they call, each with its first location.
+
+    Those that name a late size are left out.
+    """
     found: Checks = {}
     for node in nodes:
         inherited = in_body(node.op.body) if isinstance(node.op, ops.Call) else {}
         for check, location in (dict.fromkeys(node.checks, node.location) | inherited).items():
-            found.setdefault(check, location)
+            if not is_late_check(check):
+                found.setdefault(check, location)
     return found
 
 

@@ -91,8 +91,9 @@ def is_contraction(op: Op | None) -> bool:
 
 
 def has_effect(node: Node) -> bool:
-    """Whether the node writes a buffer or makes a check. All such nodes keep their order."""
-    return bool(node.op.written_operands) or isinstance(node.op, ops.RunCheck)
+    """Whether the node writes a buffer, or makes a check or a size. All such keep their order."""
+    op = node.op
+    return bool(op.written_operands or op.made_sizes) or isinstance(op, ops.RunCheck)
 
 
 def widens(node: Node) -> bool:

@@ -66,7 +66,7 @@ def _fixed_weights(node: Node, graph: Graph, known: Callable[[Graph], set[Value]
 
 def _with_weights(body: Graph, weights: _Sources) -> Graph:
     """`body` with copies of the nodes of `weights` in place of those parameters."""
-    new, operands = Graph(body.name), []
+    new, operands = body.with_parameters(), []
     for position, parameter in enumerate(body.parameters):
         if position in weights:
             renamed: dict[Value, Value] = {}

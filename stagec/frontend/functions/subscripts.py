@@ -251,21 +251,25 @@ def assign_item(x: Tensor, key: object, value: TensorLike) -> None:
 def set_item(x: Tensor, key: object, value: TensorLike) -> None:
     """Emits the ops that write `value` to `x[key]`."""
     entries, values = parse(key, x.ndim), assignable(value, x.dtype)
-    mask = _lone_mask(entries, x.shape, values.ndim)
+    mask = lone_mask(entries, x.shape, values.ndim)
     if mask is not None:
         store_whole(x, views.reshaped(where(mask, values, x), x.shape), by_subscript=True)
         return
     selection = Selection(entries, x.shape, values.shape)
+    if selection.indices or not _is_same_memory(values, x, selection):
+        store(x, *region_of(x, selection, values))
+
+
+def region_of(x: Tensor, selection: Selection, values: Tensor) -> tuple[Region, list[Step]]:
+    """The region that `values` fill, and the steps from `x` to the tensor that it lies in."""
     if not selection.indices:
-        if not _is_same_memory(values, x, selection):
-            fitted = views.reshaped(_fitted(values, selection.shape), selection.window_shape)
-            store(x, Region(selection.windows, fitted))
-        return
+        fitted = views.reshaped(_fitted(values, selection.shape), selection.window_shape)
+        return Region(selection.windows, fitted), []
     first, rank = selection.index_position, len(selection.index_shape)
     values = views.moved(_fitted(values, selection.shape), range(first, first + rank), range(rank))
     axes = enumerate(selection.view_shape)
     region = Region([selection.indices.get(axis, Window(0, size)) for axis, size in axes], values)
-    store(x, region, _steps_of(selection, x.shape))
+    return region, _steps_of(selection, x.shape)
 
 
 def _is_same_memory(values: Tensor, x: Tensor, selection: Selection) -> bool:
@@ -292,7 +296,7 @@ def _fitted(values: Tensor, shape: Shape) -> Tensor:
     return views.stretched(values, shape)
 
 
-def _lone_mask(entries: list[Any], shape: Shape, value_rank: int) -> Tensor | None:
+def lone_mask(entries: list[Any], shape: Shape, value_rank: int) -> Tensor | None:
     """The subscript as a condition for `where`, if it is a traced mask among full slices.
 
     The value must lack the mask's axis, whose size is known only when the program runs.

@@ -44,7 +44,7 @@ def cond(
     In a capture, the Python code of both branches runs once, to trace them. The program runs only
     the chosen one, so only its writes happen, and only its sizes are checked.
     """
-    _check_functions(operands, if_true=if_true, if_false=if_false)
+    check_functions(operands, if_true=if_true, if_false=if_false)
     holds = _as_predicate(pred, "pred")
     if (parent := current_scope()) is not None:
         predicate = _scalar_value(holds, parent)
@@ -52,8 +52,8 @@ def cond(
         second = _trace_branch(if_false, operands, parent.conditional("if_false"), first.structure)
         return _add_cond(predicate, first, second, parent)
     chosen = if_true if holds else if_false
-    structure, leaves = trees.flatten(chosen(*_as_arguments(operands)), _is_operand)
-    tensors = [_to_tensor(x, DType.float64 if type(x) is float else None) for x in leaves]
+    structure, leaves = trees.flatten(chosen(*_as_arguments(operands)), is_operand)
+    tensors = [to_tensor(x, DType.float64 if type(x) is float else None) for x in leaves]
     copies = (x._present_value() for x in map(_as_chosen, tensors, leaves))
     return trees.unflatten(structure, copies)
 
@@ -70,7 +70,7 @@ class _Branch(NamedTuple):
 
 
 def _add_cond(predicate: Value, first: _Branch, second: _Branch, parent: Scope) -> Any:
-    _check_same_structure(first.structure, second.structure, "if_true returns", "if_false returns")
+    check_same_structure(first.structure, second.structure, "if_true returns", "if_false returns")
     changes = _joined(first.writes, second.writes)
     updated = [base for base, change in changes.items() if isinstance(change.value, Value)]
     _set_results(first, second, updated)
@@ -95,7 +95,7 @@ def _trace_branch(
     with tracing(scope):
         arguments = _as_arguments(operands)
         returned = trees.in_order_of(order, dims.by_value(fn)(*arguments))
-        structure, leaves = trees.flatten(returned, _is_operand)
+        structure, leaves = trees.flatten(returned, is_operand)
         leaves = [traced(read(as_tensor(x), scope), scope) if is_array(x) else x for x in leaves]
     return _Branch(scope, arguments, structure, leaves, undo_outer_writes(scope))
 
@@ -105,7 +105,7 @@ def _set_results(branch: _Branch, other: _Branch, updated: Sequence[Tensor]) -> 
     scope, results = branch.scope, []
     with tracing(scope):
         for leaf, other_leaf in zip(branch.leaves, other.leaves, strict=True):
-            results.append(read(_to_tensor(leaf, _dtype_beside(leaf, other_leaf)), scope))
+            results.append(read(to_tensor(leaf, _dtype_beside(leaf, other_leaf)), scope))
         for base in updated:
             last = branch.writes[base].value if base in branch.writes else read(base, scope)
             assert isinstance(last, Value)
@@ -152,7 +152,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     In a capture, the Python code of `cond` and `body` runs once. So a loop that changes a Python
     value which it also reads, or that draws random numbers, raises `CaptureError`.
     """
-    _check_functions([init], cond=cond, body=body)
+    check_functions([init], cond=cond, body=body)
     structure, state = trees.flatten(_to_tensors(init), is_array)
     if (parent := current_scope()) is not None:
         loop = _Loop(dims.by_value(cond), dims.by_value(body), structure)
@@ -181,9 +181,9 @@ class _Loop(NamedTuple):
     def step(self, state: Sequence[Tensor]) -> list[Tensor]:
         structure = self.structure
         result = self.body(trees.unflatten(structure, iter(state)))
-        returned, leaves = trees.flatten(trees.in_order_of(structure, result), _is_operand)
-        _check_same_structure(structure, returned, "init is", "body returns")
-        following = [_to_tensor(leaf, old.dtype) for leaf, old in zip(leaves, state, strict=True)]
+        returned, leaves = trees.flatten(trees.in_order_of(structure, result), is_operand)
+        check_same_structure(structure, returned, "init is", "body returns")
+        following = [to_tensor(leaf, old.dtype) for leaf, old in zip(leaves, state, strict=True)]
         paths = trees.leaf_paths(structure, "state")
         for path, old, new in zip(paths, state, following, strict=True):
             is_static = old.type.is_static and new.type.is_static
@@ -202,7 +202,7 @@ def _trace_loop(loop: _Loop, state: Sequence[Tensor], parent: Scope) -> list[Ten
     with tracing(test):
         current = _carrying(state, [test.add_argument(value) for value in carried], test)
         test.graph.results = (_scalar_value(loop.test(current), test),)
-    _refuse_writes({x: change_of(x, test) for x in current} | undo_outer_writes(test), parent)
+    refuse_writes({x: change_of(x, test) for x in current} | undo_outer_writes(test), parent)
     with tracing(step):
         current = _carrying(state, [step.add_argument(value) for value in carried], step)
         pairs = list(zip(current, loop.step(current), strict=True))
@@ -213,7 +213,7 @@ def _trace_loop(loop: _Loop, state: Sequence[Tensor], parent: Scope) -> list[Ten
                 "buffer holds instead, start from the view buffer[...] or the copy Tensor(buffer)"
             )
         step.graph.results = tuple(read(new, step) for old, new in pairs if not old.is_buffer)
-    _refuse_writes(undo_outer_writes(step), parent)
+    refuse_writes(undo_outer_writes(step), parent)
     changes = _changes_to_state(state, pairs, test, step)
     graphs, captured = _finish([test, step], parent, len(carried))
     node = parent.graph.add(While(*graphs), [*carried, *captured], user_location())
@@ -225,7 +225,7 @@ def _trace_loop(loop: _Loop, state: Sequence[Tensor], parent: Scope) -> list[Ten
     return final
 
 
-def _refuse_writes(changes: Mapping[Tensor, Change | None], parent: Scope) -> None:
+def refuse_writes(changes: Mapping[Tensor, Change | None], parent: Scope) -> None:
     refused = {base: change for base, change in changes.items() if change}
     parent.capture.refused_writes.update(refused)
     for change in refused.values():
@@ -279,13 +279,13 @@ def _finish(
     return [parent.capture.intern(scope.graph) for scope in scopes], captured
 
 
-def _is_operand(value: object) -> bool:
+def is_operand(value: object) -> bool:
     return (
         is_array(value) or isinstance(value, int | float | np.generic) or is_symbolic_number(value)
     )
 
 
-def _to_tensor(value: Any, like: DType | None = None) -> Tensor:
+def to_tensor(value: Any, like: DType | None = None) -> Tensor:
     """An array or a number as a tensor. A number takes the dtype `like` if that is of its kind."""
     if is_array(value):
         return as_tensor(value)
@@ -296,9 +296,9 @@ def _to_tensor(value: Any, like: DType | None = None) -> Tensor:
     return tensor
 
 
-def _to_tensors(value: object, is_leaf: Callable[[object], bool] = _is_operand) -> Any:
+def _to_tensors(value: object, is_leaf: Callable[[object], bool] = is_operand) -> Any:
     structure, leaves = trees.flatten(value, is_leaf)
-    return trees.unflatten(structure, map(_to_tensor, leaves))
+    return trees.unflatten(structure, map(to_tensor, leaves))
 
 
 def _as_arguments(operands: Sequence[object]) -> list[Any]:
@@ -306,7 +306,7 @@ def _as_arguments(operands: Sequence[object]) -> list[Any]:
 
 
 def _as_predicate(value: object, role: str) -> Tensor:
-    tensor = _to_tensor(value) if _is_operand(value) else None
+    tensor = to_tensor(value) if is_operand(value) else None
     if tensor is None or not tensor.dtype.is_bool or tensor.size != 1:
         given = repr(value) if tensor is None else tensor.type
         raise InvalidTypeError(
@@ -319,14 +319,14 @@ def _scalar_value(tensor: Tensor, scope: Scope) -> Value:
     return read(tensor.reshape(()) if tensor.shape else tensor, scope)
 
 
-def _check_functions(arguments: Sequence[Any], **functions: object) -> None:
+def check_functions(arguments: Sequence[Any], **functions: object) -> None:
     for role, function in functions.items():
         if not callable(function):
             raise InvalidTypeError(f"{role} must be a function, not {function!r}")
         check_accepts(function, arguments, {})
 
 
-def _check_same_structure(
+def check_same_structure(
     first: trees.Tree, second: trees.Tree, first_role: str, second_role: str
 ) -> None:
     if first != second:

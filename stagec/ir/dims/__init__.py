@@ -6,7 +6,8 @@ static size.
 
 `dim` has the class `Dim`, a sum of products of `atoms`. The arithmetic is in `polynomials` and
 `division`, bounds are in `intervals`, and `rewriting` substitutes and evaluates. `comparing`
-decides what `==` on sizes means. The rest of stagec uses all of them as one namespace, `dims`.
+decides what `==` on sizes means, and `late` has the symbols that depend on data. The rest of stagec
+uses all of them as one namespace, `dims`.
 """
 
 # ruff: noqa: F403
@@ -15,5 +16,6 @@ from stagec.ir.dims.comparing import *
 from stagec.ir.dims.dim import *
 from stagec.ir.dims.division import *
 from stagec.ir.dims.intervals import *
+from stagec.ir.dims.late import *
 from stagec.ir.dims.polynomials import *
 from stagec.ir.dims.rewriting import *

@@ -89,6 +89,11 @@ class Atom:
         return f"({left} {self.kind} {right})"
 
 
+def is_late_name(name: str) -> bool:
+    """Whether `name` is that of a size that depends on data: `#` and a number."""
+    return name[:1] == "#" and name[1:].isdecimal()
+
+
 def _as_operand(size: Size) -> str:
     """The text of `size`, in brackets if it is a sum or a product."""
     text = str(size)

@@ -41,7 +41,8 @@ class Dim:
 
     `Dim("seq", min=1, max=1024)` names a size and bounds it. One name is one size throughout a
     program. Each call takes its value from the shapes of the arguments, and one binary serves every
-    value.
+    value. A size that depends on data, such as the length of `x[mask]`, is a `Dim` too. It is
+    named `#` and a number, which no other dim may be.
 
     - `+ - * // %`, `abs`, `minimum` and `maximum` derive further sizes. These are kept in a
       canonical form, which is an `int` if the dims cancel.
@@ -73,12 +74,12 @@ class Dim:
     def __init__(self, name: str, min: int = 0, max: int | None = None) -> None:
         if not isinstance(name, str) or not name:
             raise InvalidTypeError(f"a dim needs a non-empty name, not {name!r}")
-        if not isinstance(min, SupportsIndex) or not isinstance(max, SupportsIndex | None):
-            raise InvalidTypeError(f"the bounds of dim {name!r} must be ints: {min!r}, {max!r}")
-        low, high = operator.index(min), math.inf if max is None else operator.index(max)
-        if not 0 <= low <= high:
-            raise InvalidValueError(f"dim {name!r} needs 0 <= min <= max, not {min} and {max}")
-        self._assign({(Atom("symbol", (), (low, high), name),): 1})
+        if dims.is_late_name(name):
+            raise InvalidValueError(
+                f"the name {name!r} is reserved for a size that depends on data; to use such a "
+                "size, take it from the shape of a tensor"
+            )
+        self._assign({(Atom("symbol", (), checked_bounds(name, min, max), name),): 1})
 
     def _assign(self, terms: Terms) -> Dim:
         check_size(sum(map(len, terms)), degree=max(map(len, terms)))
@@ -191,6 +192,11 @@ class Dim:
         return bool(Condition(self, "!=", 0))
 
     def __int__(self) -> int:
+        if dims.is_late(self):
+            raise CaptureError(
+                f"the size {self} depends on data, so it is no Python number while a function is "
+                "traced; use it as a size, in arithmetic with tensors or through F.asarray()"
+            )
         raise CaptureError(
             f"the size {self} is known only at the call, so it is no Python number; use it as a "
             "size, in arithmetic with tensors or through F.asarray(), or stage with a fixed size"
@@ -273,6 +279,11 @@ class Condition:
 
     def __bool__(self) -> bool:
         low, high = dims.bounds(self.margin)
+        if low < 0 <= high and dims.is_late(self.margin):
+            raise CaptureError(
+                f"`{self}` depends on data, so it is no Python bool while a function is traced; "
+                "branch with F.cond or F.where"
+            )
         if low < 0 <= high:
             raise CaptureError(
                 f"`{self}` depends on sizes that are known only at the call; narrow them with "
@@ -282,6 +293,16 @@ class Condition:
 
     def __repr__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"
+
+
+def checked_bounds(name: str, min: int = 0, max: int | None = None) -> Bounds:
+    """The bounds that are given for the dim `name`."""
+    if not isinstance(min, SupportsIndex) or not isinstance(max, SupportsIndex | None):
+        raise InvalidTypeError(f"the bounds of dim {name!r} must be ints: {min!r}, {max!r}")
+    low, high = operator.index(min), math.inf if max is None else operator.index(max)
+    if not 0 <= low <= high:
+        raise InvalidValueError(f"dim {name!r} needs 0 <= min <= max, not {min} and {max}")
+    return low, high
 
 
 def _as_bound(size: object) -> Size:

@@ -17,10 +17,12 @@ from stagec.ir.locations import shareable
 from stagec.ir.mlir import dialect
 from stagec.ir.mlir.attributes import printable, write_attributes, write_location
 from stagec.ir.mlir.header import write_header
+from stagec.ir.mlir.late_sizes import write_passed, write_signature
 from stagec.ir.mlir.sizes import SizeWriter
 from stagec.ir.mlir.types import write_type
 from stagec.ir.op import Op
 from stagec.ir.ops import Call, Cond, Constant, While
+from stagec.ir.scopes import separate_sizes
 from stagec.support.process import delaying_exit
 
 
@@ -45,7 +47,7 @@ def to_mlir(
         data_bytes += sum(array.nbytes for array in module.snapshots.values())
     with dialect.contexts.take(data_bytes), ir.Location.unknown():
         exporter = _Exporter(for_sharing)
-        exporter.write_functions(module.entry)
+        exporter.write_functions(separate_sizes(module.entry))
         header = write_header(module, exporter.sizes, embed=embed_snapshots, digest=hash_snapshots)
         for name, attribute in header.items():
             exporter.module.operation.attributes[name] = attribute
@@ -119,6 +121,7 @@ class _Exporter:
         attributes = {
             "sym_name": ir.StringAttr.get(self._symbols[graph]),
             "function_type": ir.TypeAttr.get(ir.FunctionType.get(inputs, results)),
+            **write_signature(graph, self.sizes),
         }
         if not is_entry:
             attributes["sym_visibility"] = ir.StringAttr.get("private")
@@ -143,7 +146,7 @@ class _Exporter:
         result_types = self._types_of(node.outputs)
         match node.op:
             case Call() as op:
-                created = self._write_call(op, operands, result_types)
+                return self._write_call(op, operands, result_types)
             case Cond() as op:
                 created = self._write_cond(op, operands, result_types)
             case While() as op:
@@ -163,7 +166,7 @@ class _Exporter:
         bundle = _create(name, operands, [ir.TupleType.get_tuple(result_types)], attributes)
         return _create(dialect.BUNDLE, [bundle.result], result_types)
 
-    def _write_call(self, op: Call, operands: list[Any], result_types: list[Any]) -> Any:
+    def _write_call(self, op: Call, operands: list[Any], result_types: list[Any]) -> list[Any]:
         fields: dict[str, Any] = {"stage.prefix": op.prefix}
         if op.ties:
             fields["stage.ties"] = op.ties
@@ -172,10 +175,13 @@ class _Exporter:
         attributes = write_attributes(fields, dialect.CALL_ATTRIBUTES, self.sizes)
         attributes["callee"] = ir.FlatSymbolRefAttr.get(self._symbol(op.body))
         operands = _retyped(operands, self._types_of(op.body.parameters))
-        return _create("func.call", operands, result_types, attributes)
+        attributes |= write_passed(op, self.sizes)
+        call = _create("func.call", operands, self._types_of(op.body.results), attributes)
+        return _retyped(list(call.results), result_types)
 
     def _write_cond(self, op: Cond, operands: list[Any], result_types: list[Any]) -> Any:
-        created = _create("scf.if", [_predicate(operands[0])], result_types, regions=2)
+        attributes = write_passed(op, self.sizes)
+        created = _create("scf.if", [_predicate(operands[0])], result_types, attributes, regions=2)
         for region, branch in zip(created.regions, op.graphs, strict=True):
             with ir.InsertionPoint(ir.Block.create_at_start(region)):
                 results = self._write_inline(branch, operands[1:])
@@ -184,7 +190,8 @@ class _Exporter:
 
     def _write_while(self, op: While, operands: list[Any], result_types: list[Any]) -> Any:
         initial, invariant = operands[: len(result_types)], operands[len(result_types) :]
-        created = _create("scf.while", _retyped(initial, result_types), result_types, regions=2)
+        initial, attributes = _retyped(initial, result_types), write_passed(op, self.sizes)
+        created = _create("scf.while", initial, result_types, attributes, regions=2)
         test, step = (ir.Block.create_at_start(region, result_types) for region in created.regions)
         with ir.InsertionPoint(test):
             (proceed,) = self._write_inline(op.test, [*test.arguments, *invariant])

@@ -16,6 +16,7 @@ import numpy as np
 from mlir import ir
 
 from stagec.errors import ParseError
+from stagec.ir import dims
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
@@ -175,5 +176,5 @@ def _read_bounds(entries: Mapping[str, Any]) -> dict[str, Dim]:
             raise ParseError(f"dim {dim.name!r} has two sets of bounds")
         if len(bounds) not in (1, 2) or not all(isinstance(bound, int) for bound in bounds):
             raise ParseError(f"the bounds of {dim.name!r} are [min] or [min, max], not {attribute}")
-        bounded[dim.name] = Dim(dim.name, *bounds)
+        bounded[dim.name] = dims.symbol(dim.name, dims.checked_bounds(dim.name, *bounds))
     return bounded

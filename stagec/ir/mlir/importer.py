@@ -20,13 +20,14 @@ from stagec.errors import ParseError, StagecError
 from stagec.ir import dims
 from stagec.ir.graph import Graph, Module, Value
 from stagec.ir.limits import MAX_NESTING
-from stagec.ir.mlir import dialect
+from stagec.ir.mlir import dialect, late_sizes
 from stagec.ir.mlir.attributes import NOWHERE, read_attributes, read_location
 from stagec.ir.mlir.header import Header
 from stagec.ir.mlir.types import TypeReader
 from stagec.ir.op import Op
-from stagec.ir.ops import Cond, Constant, Elementwise, Foreign, Nested, Weight, While
+from stagec.ir.ops import Call, Cond, Constant, Elementwise, Foreign, Nested, Weight, While
 from stagec.ir.rules import Rules
+from stagec.ir.scopes import check_scopes, renumber_sizes
 from stagec.ir.types import BufferType, ShapedType, TensorType
 from stagec.support.process import delaying_exit, importing
 
@@ -136,7 +137,8 @@ class _Importer:
     def _declare_function(self, operation: Any) -> None:
         if operation.name != "func.func":
             raise ParseError(f"a module holds only functions, not {operation.name}")
-        symbol = read_attributes(operation, {"sym_name": str, "sym_visibility": str}, {})
+        kinds = {"sym_name": str, "sym_visibility": str, **late_sizes.SIGNATURE_ATTRIBUTES}
+        symbol = read_attributes(operation, kinds, {})
         self._functions[symbol["sym_name"]] = operation
         if symbol.get("sym_visibility", "public") == "public":
             self._public.append(symbol["sym_name"])
@@ -151,7 +153,11 @@ class _Importer:
         for name in self._functions:
             self._function(name)
         _check_dims_are_bound(entry)
-        header = self._header
+        try:
+            check_scopes(entry)
+        except StagecError as error:
+            raise _LocatedError(error.message, error.location or NOWHERE) from None
+        entry, header = renumber_sizes(entry), self._header
         return Module(
             entry, header.signature, header.device, header.snapshots, header.omitted_weights
         )
@@ -169,6 +175,7 @@ class _Importer:
 
     def _read_function(self, name: str, function: Any) -> Graph:
         block, scope = _only_block(function.regions[0]), _Scope(Graph(name))
+        late_sizes.read_signature(function, scope.graph, self._header.bounded)
         for argument in block.arguments:
             scope.define(argument, scope.graph.add_parameter(self._types.read(argument.type)))
         returned = self._read_block(block, scope, "func.return")
@@ -211,7 +218,9 @@ class _Importer:
             _check_nested(op, inputs)
         location = read_location(operation.location)
         node = scope.graph.add(self._header.resolve_snapshots(op), inputs, location)
-        self._types.compare(f"{name} gives", node.outputs, declared)
+        # A call has the types of its body, which has its own names for late sizes.
+        given = op.body.results if isinstance(op, Call) else node.outputs
+        self._types.compare(f"{name} gives", given, declared)
         outputs = iter(node.outputs)
         for result in results:
             scope.define(result, *itertools.islice(outputs, len(_unbundled(result.type))))
@@ -249,13 +258,14 @@ class _Importer:
             scope.define(results[0], *scope.look_up(operation.operands))
 
     def _read_call(self, call: Any) -> Op:
-        fields = read_attributes(call, dialect.CALL_ATTRIBUTES, {})
+        kinds = dialect.CALL_ATTRIBUTES | late_sizes.PASSED_ATTRIBUTES
+        fields = read_attributes(call, kinds, self._header.bounded)
         role = fields.get("stage.role", "call")
         if role not in dialect.CALL_CLASSES:
             raise ParseError(f"a role is one of {', '.join(dialect.CALL_CLASSES)}, not {role!r}")
         body = self._function(call.attributes["callee"].value)
         prefix, ties = fields.get("stage.prefix", ""), fields.get("stage.ties", ())
-        return dialect.CALL_CLASSES[role](body, prefix, ties)
+        return dialect.CALL_CLASSES[role](body, prefix, ties, *late_sizes.passed_in(fields))
 
     def _read_cond(self, operation: Any, outer: _Scope) -> tuple[Op, list[Value]]:
         closure = _Closure(outer, ["if_true", "if_false"])
@@ -264,7 +274,9 @@ class _Importer:
         for block, scope in zip(blocks, closure.scopes, strict=False):
             scope.graph.results = tuple(scope.look_up(self._read_block(block, scope, "scf.yield")))
         inputs = [*outer.look_up(operation.operands), *closure.operands]
-        return Cond(*[scope.graph for scope in closure.scopes]), inputs
+        if_true, if_false = graphs = [scope.graph for scope in closure.scopes]
+        passed = late_sizes.read_regions(operation, graphs, self._header.bounded)
+        return Cond(if_true, if_false, *passed), inputs
 
     def _read_while(self, operation: Any, outer: _Scope) -> tuple[Op, list[Value]]:
         closure = _Closure(outer, ["test", "step"])
@@ -280,7 +292,8 @@ class _Importer:
             raise ParseError("scf.condition must pass the loop's values on unchanged")
         test.graph.results = (proceed,)
         step.graph.results = tuple(step.look_up(self._read_block(blocks[1], step, "scf.yield")))
-        return While(test.graph, step.graph), closure.operands
+        passed = late_sizes.read_regions(operation, [test.graph, step.graph], self._header.bounded)
+        return While(test.graph, step.graph, *passed), closure.operands
 
     def _adopt_captures(
         self, closure: _Closure, outer: _Scope, blocks: list[Any], carried: list[Value]
@@ -381,6 +394,6 @@ def _check_dims_are_bound(entry: Graph) -> None:
         inner = [value for callee in node.op.graphs for value in callee.parameters]
         sizes = [size for value in (*node.outputs, *inner) for size in value.shape]
         for name in dims.symbols(*sizes, *node.op.symbolic_sizes):
-            if name not in bound:
+            if name not in bound and not dims.is_late_name(name):
                 message = f"no parameter of {entry.name} mentions dim {name!r}"
                 raise _LocatedError(message, node.location or NOWHERE)

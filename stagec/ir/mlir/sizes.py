@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
@@ -84,8 +83,7 @@ def _spell_atom(atom: Atom, parts: Mapping[Atom, int]) -> str:
 
 
 def _dim_of(symbol: Atom) -> Dim:
-    low, high = symbol.bounds
-    return Dim(symbol.name, int(low), None if high == math.inf else int(high))
+    return dims.symbol(symbol.name, symbol.bounds)
 
 
 def parse_size(text: str, bounded: Mapping[str, Dim]) -> Size:
@@ -95,7 +93,7 @@ def parse_size(text: str, bounded: Mapping[str, Dim]) -> Size:
     def build(node: ast.expr) -> Size:
         match node:
             case ast.Name(id=name) | ast.Constant(value=str(name)) if name:
-                return bounded[name] if name in bounded else Dim(name)
+                return bounded[name] if name in bounded else dims.symbol(name)
             case ast.Constant(value=int(number)) if not isinstance(number, bool):
                 return number
             case ast.UnaryOp(op=ast.USub(), operand=operand):

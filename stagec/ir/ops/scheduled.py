@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from stagec.errors import InvalidTypeError, OutOfRangeError, ShapeError
-from stagec.ir.dims import Size
+from stagec.errors import InvalidTypeError, Location, OutOfRangeError, ShapeError
+from stagec.ir import dims
+from stagec.ir.dims import Dim, Size
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.op import Batching, Category, Op
 from stagec.ir.ops.control import Call
@@ -133,10 +134,39 @@ class CheckIndices(RunCheck):
         return ()
 
 
+class ReadSize(RunCheck):
+    """Gives the late symbol `size` the value of an int64 scalar.
+
+    If that lies outside the symbol's bounds, the run ends with a `ShapeError` that gives `reason`.
+    """
+
+    mnemonic = "read_size"
+    size: Size
+    reason: str
+
+    @property
+    def made_sizes(self) -> tuple[Dim, ...]:
+        return (self.size,) if isinstance(self.size, Dim) else ()
+
+    def infer(self, rules: Rules, value: TensorType) -> tuple[()]:
+        if not (isinstance(self.size, Dim) and self.size.name and dims.is_late(self.size)):
+            raise ShapeError(f"{self.size} is not the name of a size that depends on data")
+        if value != TensorType(DType.int64, ()):
+            raise InvalidTypeError(f"a size is read from an int64 scalar, not from {value}")
+        return ()
+
+    def failure(self, value: int, location: Location | None) -> ShapeError:
+        """The error for a `value` that is out of bounds."""
+        low, high = dims.bounds(self.size)
+        excess = f"less than {low}" if value < low else f"more than {high}"
+        return ShapeError(f"{self.reason} ({value} is {excess})", location)
+
+
 class Kernel(Call):
     """A group of ops that runs as one loop nest. Only its operands and results are in memory."""
 
     mnemonic = "kernel"
+    is_scope = False
     category = Category.OTHER
     batching = Batching.NONE
     is_internal = True

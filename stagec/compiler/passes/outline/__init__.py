@@ -49,7 +49,7 @@ def _without_duplicates(graph: Graph) -> Graph:
 
     Unlike `simplify`, it keeps all checks on sizes. It folds nothing.
     """
-    new = Graph(graph.name)
+    new = graph.with_parameters()
     new.parameters = graph.parameters
     renamed = {value: value for value in graph.parameters}
     existing: dict[Hashable, Node] = {}

@@ -1,0 +1,188 @@
+"""Where late sizes can be used, and how they are renamed.
+
+A late size belongs to one graph. It is one of the graph's `size_parameters`, or a node of the graph
+makes it, and only later nodes can name it. The body of a kernel is no scope of its own, and names
+the sizes of the graph that launches it. The dims of the entry's arguments are known everywhere.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from stagec.errors import InvalidValueError
+from stagec.ir import dims
+from stagec.ir.dims import Atom, Dim, Size
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import Op
+from stagec.ir.ops import Kernel, Reshape
+from stagec.ir.types import ShapedType
+
+
+def named_sizes(node: Node) -> dict[str, Atom]:
+    """The late symbols whose values a node needs before it runs."""
+    sizes = [*node.op.symbolic_sizes, *_sizes_of((*node.inputs, *node.outputs))]
+    named = dims.late_symbols(*sizes)
+    if isinstance(node.op, Kernel):
+        for inner in node.op.body.nodes:
+            named |= named_sizes(inner)
+    for made in node.op.made_sizes:
+        named.pop(str(made.name), None)
+    return named
+
+
+def _sizes_of(values: Iterable[Value]) -> Iterator[Size]:
+    return (size for value in values for size in value.shape)
+
+
+def made_in(graph: Graph) -> list[Dim]:
+    """The late sizes that the nodes of `graph` make, in order."""
+    return [size for node in graph.nodes for size in node.op.made_sizes]
+
+
+def has_late_sizes(entry: Graph) -> bool:
+    """Whether any graph of a program has a late size."""
+    return any(map(_own_sizes, entry.reachable()))
+
+
+def outer_sizes(graph: Graph) -> list[Dim]:
+    """The late sizes that `graph` names and does not make, in order of appearance."""
+    named = dims.late_symbols(*_sizes_of(graph.parameters))
+    for node in graph.nodes:
+        named |= named_sizes(node)
+    named |= dims.late_symbols(*graph.size_results)
+    made = {size.name for size in made_in(graph)}
+    return [dims.symbol(name, atom.bounds) for name, atom in named.items() if name not in made]
+
+
+def check_scopes(entry: Graph) -> None:
+    """Raises an `InvalidValueError` if a late size is made twice, or named where it is unknown."""
+    if entry.size_parameters or entry.size_results:
+        raise InvalidValueError(f"the entry {entry.name} can neither take nor give sizes")
+    kernels = {node.op.body for node in entry.all_nodes() if isinstance(node.op, Kernel)}
+    for graph in entry.reachable():
+        if graph not in kernels:
+            _check_graph(graph)
+
+
+def _check_graph(graph: Graph) -> None:
+    known: dict[str, Atom] = {}
+
+    def define(sizes: Iterable[Dim], node: Node | None = None) -> None:
+        for size in sizes:
+            if not size.name or not dims.is_late(size) or size.name in known:
+                message = f"{size} is not the name of a new size in {graph.name}"
+                raise InvalidValueError(message, node and node.location)
+            known.update(dims.symbols(size))
+
+    def use(named: Mapping[str, Atom], node: Node | None = None) -> None:
+        for name, atom in named.items():
+            if known.get(name) != atom:
+                user = node.op.name if node else "the signature"
+                message = f"in {graph.name}, {user} names the size {atom}, which is unknown there"
+                raise InvalidValueError(message, node and node.location)
+
+    define(graph.size_parameters)
+    use(dims.late_symbols(*_sizes_of(graph.parameters)))
+    for node in graph.nodes:
+        use(named_sizes(node), node)
+        define(node.op.made_sizes, node)
+    use(dims.late_symbols(*graph.size_results))
+
+
+class Renaming(dict[str, Size]):
+    """What stands in the place of some late symbols, by their names."""
+
+    def pass_in(self, parameters: Sequence[Dim], sizes: Sequence[Size]) -> Renaming:
+        self.update(zip([str(size.name) for size in parameters], sizes, strict=True))
+        return self
+
+    def number(self, sizes: Iterable[Dim], numbers: Iterator[int]) -> Renaming:
+        """Gives each of `sizes` the next of `numbers`. It keeps its bounds."""
+        for size in sizes:
+            self[str(size.name)] = dims.late_dim(next(numbers), *dims.bounds(size))
+        return self
+
+    def size(self, size: Size) -> Size:
+        if isinstance(size, Dim) and size.name in self:
+            return self[str(size.name)]
+        return size if self.keys().isdisjoint(dims.symbols(size)) else dims.substitute(size, self)
+
+    def sizes(self, sizes: Iterable[Size]) -> tuple[Size, ...]:
+        return tuple(map(self.size, sizes))
+
+    def type(self, old: ShapedType) -> ShapedType:
+        return old if old.is_static else type(old)(old.dtype, self.sizes(old.shape))
+
+    def op(self, op: Op) -> Op:
+        if isinstance(op, Kernel) and outer_sizes(op.body):
+            return op.replace(body=self.graph(op.body))
+        return op.map_attributes(Dim, self.size) if op.symbolic_sizes else op
+
+    def graph(self, old: Graph, callees: Mapping[Graph, Graph] | None = None) -> Graph:
+        """A copy of `old` with the new names. Its `callees` may be replaced."""
+        new = Graph(old.name, [self.type(value.type) for value in old.parameters])
+        new.size_parameters = tuple([self._symbol(size) for size in old.size_parameters])
+        new.results = self.inline(new, old, new.parameters, callees)
+        new.size_results = self.sizes(old.size_results)
+        return new
+
+    def _symbol(self, size: Dim) -> Dim:
+        renamed = self.size(size)
+        assert isinstance(renamed, Dim)
+        return renamed
+
+    def inline(
+        self,
+        graph: Graph,
+        body: Graph,
+        operands: Sequence[Value],
+        callees: Mapping[Graph, Graph] | None = None,
+    ) -> tuple[Value, ...]:
+        """`graph.inline`, with the new names."""
+        values = dict(zip(body.parameters, operands, strict=True))
+        for node in body.nodes:
+            op = self.op(node.op if callees is None else node.op.with_graphs(callees))
+            copy = graph.add(op, [values[value] for value in node.inputs], node.location)
+            copy.origin = node.origin
+            for old, new in zip(node.outputs, copy.outputs, strict=True):
+                # The form of a size depends on the order of its names, and must stay predictable.
+                shape = self.sizes(old.shape)
+                is_same = shape == new.shape or not dims.is_late(*shape, *new.shape)
+                values[old] = new if is_same else graph.add(Reshape(shape), [new]).output
+        return tuple(values[value] for value in body.results)
+
+
+def renumbered(graph: Graph, first: int = 0, callees: Mapping[Graph, Graph] | None = None) -> Graph:
+    """`graph` with its late sizes counted from `first`, so that equal graphs get equal digests."""
+    renaming = Renaming().number(_own_sizes(graph), itertools.count(first))
+    if all(size == name for name, size in renaming.items()):
+        return graph if callees is None else graph.with_callees(callees)
+    return renaming.graph(graph, callees)
+
+
+def _own_sizes(graph: Graph) -> list[Dim]:
+    return [*graph.size_parameters, *made_in(graph)]
+
+
+def renumber_sizes(entry: Graph) -> Graph:
+    """`entry` with each of its graphs `renumbered` from 0."""
+    successors: dict[Graph, Graph] = {}
+    for graph in entry.reachable():
+        successors[graph] = renumbered(graph, 0, successors)
+    return successors[entry]
+
+
+def separate_sizes(entry: Graph) -> Graph:
+    """`entry` with the late sizes renamed, so that only equal graphs share any name."""
+    if not has_late_sizes(entry):
+        return entry
+    successors: dict[Graph, Graph] = {}
+    firsts: dict[str, int] = {}
+    count = 0
+    for graph in entry.reachable():
+        if graph.digest not in firsts:
+            firsts[graph.digest] = count
+            count += len(_own_sizes(graph))
+        successors[graph] = renumbered(graph, firsts[graph.digest], successors)
+    return successors[entry]

@@ -1339,6 +1339,17 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // Gives the late symbol `size` the value of an int64 scalar.
+  //
+  // If that lies outside the symbol's bounds, the run ends with a `ShapeError` that gives `reason`.
+  irdl.operation @read_size {
+    %value = irdl.base "!builtin.tensor"
+    irdl.operands(value: %value)
+    %attr.size = irdl.any
+    %attr.reason = irdl.base "#builtin.string"
+    irdl.attributes {"size" = %attr.size, "reason" = %attr.reason}
+  }
+
   // One layer of an RNN, a GRU or an LSTM, with the operands and attributes that ONNX gives it.
   //
   // After `hidden` come an LSTM's first memory, and as the flags say its peepholes, the matrix that

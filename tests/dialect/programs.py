@@ -3,7 +3,7 @@
 import numpy as np
 
 from stagec.errors import Location
-from stagec.ir import ops
+from stagec.ir import dims, ops
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Module
@@ -210,4 +210,40 @@ def control_flow():
     return Module(graph_of("main", [bools(), i32(), f32(BATCH), f32(SEQ), state], main))
 
 
-PROGRAMS = [every_op, shared_bodies, control_flow]
+def late_sizes():
+    """Sizes from data, which pass through a body, a branch of two shapes and a loop that grows."""
+    n, m, k, j = (dims.late_dim(number) for number in range(4))
+    count = TensorType(DType.int64, ())
+
+    def with_sizes(graph, parameters, results=()):
+        graph.size_parameters, graph.size_results = parameters, results
+        return graph
+
+    def lengthen(add, x, length):
+        add(ops.ReadSize(m, "a length is negative"), length)
+        return [
+            add(ops.Concat(0), x, add(ops.Broadcast((m,)), add(ops.Constant.scalar(1, x.dtype))))
+        ]
+
+    def is_short(add, x):
+        limit = add(ops.Constant.scalar(100, DType.int64))
+        return [add(ops.Elementwise("less"), add(ops.DimValue(n)), limit)]
+
+    def doubled(add, x):
+        return [add(ops.Concat(0), x, x)]
+
+    body = with_sizes(graph_of("lengthen", [f32(n), count], lengthen), (n,), (m,))
+    same = with_sizes(graph_of("if_true", [f32(n)], lambda add, x: [x]), (n,), (n,))
+    double = with_sizes(graph_of("doubled", [f32(n)], doubled), (n,), (2 * n,))
+    test = with_sizes(graph_of("test", [f32(n)], is_short), (n,))
+
+    def main(add, flag, x, length):
+        x = add(ops.Call(body, sizes=(BATCH,), new_sizes=(n,)), x, length)
+        x = add(ops.Call(body, sizes=(BATCH + n,), new_sizes=(m,)), x, length)
+        x = add(ops.Cond(same, double, (BATCH + n + m,), (k,)), flag, x)
+        return [add(ops.While(test, double, (k,), (j,)), x)]
+
+    return Module(graph_of("main", [bools(), f32(BATCH), count], main))
+
+
+PROGRAMS = [every_op, shared_bodies, control_flow, late_sizes]

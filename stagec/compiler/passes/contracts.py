@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from stagec.compiler.passes.accesses import alias_offset
 from stagec.compiler.passes.patterns import kernels_in
-from stagec.errors import InternalError, UnsupportedError
+from stagec.errors import InternalError, InvalidValueError, UnsupportedError
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Composite, Op
+from stagec.ir.scopes import check_scopes, has_late_sizes
 
 #: The values of `Extension.using` with which an extension op is a kernel by itself.
 _OWN_KERNELS = (("cpu_kernel",), ("gpu_kernel",), ("host_reference",))
@@ -36,12 +37,17 @@ def check_input(entry: Graph) -> None:
 
 
 def check_contract(step: str, entry: Graph) -> None:
-    """Raises an `InternalError` that names the step, if it has left an op that it must not."""
+    """Raises an `InternalError` that names the step, if it has left a wrong op or a stray size."""
     kernels = kernels_in(entry) if step == "fuse" else set()
     for graph in entry.reachable():
         for node in graph.nodes:
             if not _may_survive(step, node, is_in_kernel=graph in kernels):
                 raise InternalError(f"{node.op.name} has survived the step {step!r}", node.location)
+    try:
+        if has_late_sizes(entry):
+            check_scopes(entry)
+    except InvalidValueError as error:
+        raise InternalError(f"after the step {step!r}, {error.message}", error.location) from None
 
 
 def _may_survive(step: str, node: Node, is_in_kernel: bool) -> bool:

@@ -3,7 +3,10 @@
 Each instruction is replaced by plain arithmetic, as its manual describes it.
 """
 
+import operator
+
 from stagec.compiler.codegen.cpu import dots as generator
+from stagec.compiler.codegen.cpu import row_pairs
 from stagec.compiler.passes import dots as choice
 from stagec.ir.dtypes import DType
 from stagec.ir.ops.dots import DOTS
@@ -24,8 +27,21 @@ def add_products(instruction, left, right, sums):
     return sums
 
 
+def multiply_pairs(instruction, rows, columns, sums):
+    dot, b = DOTS[instruction], sums.builder
+    rows = b.reinterpret(rows, dot.left).to(DType.int32)
+    columns = b.reinterpret(columns, dot.right).to(DType.int32)
+    x = rows.shuffle(rows, [row + term for term in range(8) for row in (0, 0, 8, 8)])
+    y = columns.shuffle(columns, [column + term for term in range(8) for column in (0, 8, 0, 8)])
+    return sums + (x * y).fold(operator.add, 4)
+
+
 def emulate(monkeypatch, instruction):
     """Makes every compile choose `instruction` for the operands that it can take."""
+    if instruction == "i8mm":
+        monkeypatch.setattr(choice, "has_row_pairs", lambda _: True)
+        monkeypatch.setattr(row_pairs, "multiply_pairs", multiply_pairs)
+        instruction = "sdot"
     is_float = DOTS[instruction].left.is_float
 
     def instruction_for(target, left, right):

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.cpu_only
 
 #: An instruction with the vectors of a level. None stands for this CPU's own.
 INTEGER_KINDS = [(None, None), ("pmaddwd", "avx512"), ("vpdpbusd", "avx512"), ("sdot", "neon")]
+SIGNS = [(left, right) for left in ("int8", "uint8") for right in ("int8", "uint8")]
 
 
 def extremes(dtype, *shape):
@@ -47,6 +48,21 @@ def test_integer_products_with_a_weight_are_exact(instruction, level, left, righ
     )  # fmt: skip
     for rows in (0, 1, 7, 50):
         x = extremes(left, rows, 1604)
+        np.testing.assert_array_equal(run(x)[0], x.astype(int) @ w)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("level", ["neon"])
+@pytest.mark.parametrize(("left", "right"), SIGNS)
+def test_pairs_of_rows_are_exact(level, left, right, monkeypatch):
+    emulate(monkeypatch, "i8mm")
+    w = extremes(right, 37, 21)
+    run = Compiled(
+        lambda x: summed_in(DType.int32)(x, weight("w", w)),
+        TensorType(left, ["n", 37]), level=level, weights={"w": w},
+    )  # fmt: skip
+    for rows in (0, 1, 2, 15, 50):
+        x = extremes(left, rows, 37)
         np.testing.assert_array_equal(run(x)[0], x.astype(int) @ w)
 
 
@@ -102,6 +118,8 @@ def test_bfloat16_products_are_summed_in_float32(instruction, level, depth, monk
         ("x86-64-v4", "+avx512vnni", "uint8", "vpdpbusd"),
         ("x86-64-v4", "+avx512bf16", "bfloat16", "vdpbf16ps"),
         ("aarch64", "+dotprod", "uint8", "sdot"),
+        ("aarch64", "+dotprod,+i8mm", "int8", "smmla"),
+        ("aarch64", "+dotprod,+i8mm", "uint8", "ummla"),
         ("aarch64", "+bf16", "bfloat16", "bfdot"),
     ],
 )

@@ -7,7 +7,7 @@ An instruction takes its integers with one sign only. An operand of the other si
 from __future__ import annotations
 
 from stagec.compiler.passes.packing import Asserted, pack_panels, width_for_columns
-from stagec.compiler.passes.patterns import moves_behind
+from stagec.compiler.passes.patterns import moves_behind, windows_behind
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
@@ -21,7 +21,10 @@ _ROWS_WORTH_PACKING = 16
 
 
 def instruction_for(target: Target, left: DType, right: DType) -> str | None:
-    """The best of `DOTS` for operands of these dtypes, if the target has one."""
+    """The best of `DOTS` that takes a row of these dtypes, if the target has one.
+
+    AMX reads the same panels as the instruction for vectors, so only the generator tells of it.
+    """
     if not isinstance(target, CpuTarget):
         return None
     features, is_x86 = enabled_features(target.features), target.triple.startswith("x86")
@@ -34,12 +37,18 @@ def instruction_for(target: Target, left: DType, right: DType) -> str | None:
     return None
 
 
+def has_row_pairs(target: CpuTarget) -> bool:
+    return "i8mm" in enabled_features(target.features)
+
+
 def by_dot_products(left: Term, right: Term, is_weight: bool, target: Target) -> Term | None:
     """`left @ right`, summed in 32 bits. None if the target has no instruction that gains."""
     instruction = instruction_for(target, left.dtype, right.dtype)
     if instruction is None or not (is_weight or _pays_for_packing(left, right)):
         return None
     assert isinstance(target, CpuTarget)
+    if instruction == "sdot" and has_row_pairs(target):
+        instruction = _for_row_pairs(left, right) or instruction
     can_pair = instruction == "pmaddwd" and "ssse3" in enabled_features(target.features)
     are_small = _are_small(right) if can_pair and is_weight else None
     instruction = instruction if are_small is None else "pmaddubsw"
@@ -57,6 +66,14 @@ def by_dot_products(left: Term, right: Term, is_weight: bool, target: Target) ->
     if right_shift:
         product -= left.cast(DType.int32).reduce("sum", -1) * right_shift
     return product
+
+
+def _for_row_pairs(left: Term, right: Term) -> str | None:
+    """The instruction of i8mm, unless its longer steps would need a padded copy of the rows."""
+    name = "smmla" if left.dtype.is_signed else "usmmla" if right.dtype.is_signed else "ummla"
+    windows = windows_behind(left.value)
+    run = left.shape[-1] if windows is None else windows.operands[0].shape[-1]
+    return None if run % DOTS["sdot"].terms == 0 and run % DOTS[name].terms != 0 else name
 
 
 def _are_small(right: Term) -> Term | None:

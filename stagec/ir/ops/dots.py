@@ -35,7 +35,12 @@ DOTS = {
     "vdpbf16ps": Dot(DType.bfloat16, DType.bfloat16, 2, DType.float32),
     "sdot": Dot(DType.int8, DType.int8, 4, DType.int32),
     "bfdot": Dot(DType.bfloat16, DType.bfloat16, 2, DType.float32),
+    "smmla": Dot(DType.int8, DType.int8, 8, DType.int32),
+    "ummla": Dot(DType.uint8, DType.uint8, 8, DType.int32),
+    "usmmla": Dot(DType.uint8, DType.int8, 8, DType.int32),
 }
+#: Those that multiply two rows at a time.
+ROW_PAIRS = ("smmla", "ummla", "usmmla")
 #: "pmaddubsw" adds pairs of products in 16 bits, so it is exact only for weights up to this size.
 PAIRED_LIMIT = 64
 

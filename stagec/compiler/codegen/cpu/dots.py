@@ -19,7 +19,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.ops.dots import DOTS
 from stagec.runtime.target import CpuTarget, enabled_features
 
-_WORDS = {2: DType.int16, 4: DType.int32}
+_WORDS = {2: DType.int16, 4: DType.int32, 8: DType.int64}
 _TWO_ONES = 0x0001_0001
 
 
@@ -97,15 +97,17 @@ class DotTiling(Tiling):
         return column // self.width, row // self.terms
 
     def multiply(self, b: Builder, block: BlockProduct) -> None:
-        panels = Matrix(block.panels.start.cast(self.stored), block.panels.stride // self.terms)
-        left, depth = self._in_words(block.left), block.depth // self.terms
-        super().multiply(b, block._replace(depth=depth, left=left, panels=panels))
+        super().multiply(b, self._in_words(block))
 
-    def _in_words(self, left: Rows) -> Rows:
+    def _in_words(self, block: BlockProduct) -> BlockProduct:
+        left, terms, word = block.left, self.terms, _WORDS[self.terms * self.factors.itemsize]
         if isinstance(left, Runs):
-            return Runs(left.table, left.length // self.terms, left.model.cast(DType.int32))
-        assert isinstance(left, Matrix)
-        return Matrix(left.start.cast(DType.int32), left.stride // self.terms)
+            left = Runs(left.table, left.length // terms, left.model.cast(word))
+        else:
+            assert isinstance(left, Matrix)
+            left = Matrix(left.start.cast(word), left.stride // terms)
+        panels = Matrix(block.panels.start.cast(self.stored), block.panels.stride // terms)
+        return block._replace(depth=block.depth // terms, left=left, panels=panels)
 
     def _name_for(self, left: Rows) -> str:
         return f"{self.instruction}_{super()._name_for(left)}"
@@ -118,4 +120,7 @@ class DotTiling(Tiling):
         return b.reinterpret(b.reinterpret(words, DType.int8).to(DType.int16), DType.int32)
 
     def _multiply_add(self, factor: Val, row: Val, sums: Val) -> Val:
-        return add_products(self.instruction, factor.spread(row.lanes), row, sums)
+        factors = factor.spread(row.lanes)
+        if self.factors is DOTS[self.instruction].right:  # Only the last operand can be a lane.
+            return add_products(self.instruction, row, factors, sums)
+        return add_products(self.instruction, factors, row, sums)

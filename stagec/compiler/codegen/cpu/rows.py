@@ -23,7 +23,9 @@ def _consecutive(rows: list[Ptr], k: Val, shift: int | None) -> Iterator[Val]:
     assert isinstance(k.builder.target, CpuTarget)
     blocking = blocking_for(k.builder.target)
     if shift is not None and blocking.multiplies_by_lane:
-        return ((row + k).load(blocking.unroll, constant=True).lane(shift) for row in rows)
+        lanes = min(blocking.unroll, blocking.vector_bytes // rows[0].dtype.itemsize)
+        first, lane = shift - shift % lanes, shift % lanes
+        return ((row + k + first).load(lanes, constant=True).lane(lane) for row in rows)
     return ((row + k)[shift or 0] for row in rows)
 
 

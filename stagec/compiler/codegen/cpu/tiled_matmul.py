@@ -14,7 +14,7 @@ from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.contractions import ProductShape
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.blocking import blocking_for
-from stagec.compiler.codegen.cpu.dots import DotTiling
+from stagec.compiler.codegen.cpu.dot_tilings import dot_tiling
 from stagec.compiler.codegen.cpu.grid import NEEDED_TASKS, Cut, own_block
 from stagec.compiler.codegen.cpu.int4 import Int4Tiling
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
@@ -31,6 +31,8 @@ from stagec.ir.indices import Index
 
 #: The fewest rows of a task: a panel is fetched for them, or else copied or expanded.
 _FEWEST_ROWS, _FEWEST_ROWS_FOR_COPIED_PANELS = 24, 192
+#: The same for a matrix unit, which multiplies many rows in the time that a panel takes to arrive.
+_FEWEST_ROWS_FOR_MATRIX_UNIT = 128
 #: Panels that had to be copied are used for up to this many blocks of rows.
 _BLOCKS_FOR_COPIED_PANELS = 4
 #: A task has at least about this many multiply-adds.
@@ -78,12 +80,12 @@ class TiledMatMul(ProductShape):
         most_depth = self._most_depth()
         #: The terms of a row that lie side by side, if those are fewer than all.
         self.run = _run_length(self.left, most_depth)
-        is_int4 = isinstance(self.tiling, Int4Tiling)
-        # A run must hold whole words, and a block of int4 whole groups.
-        if self.run and (self.run % self.tiling.terms or (is_int4 and most_depth % self.run)):
+        expands = self.tiling.expands
+        # A run must hold whole words, and a block that is expanded whole groups.
+        if self.run and (self.run % self.tiling.terms or (expands and most_depth % self.run)):
             self.run = None
         #: The form in which the tiles read the left operand.
-        self.form = Matrix if is_int4 else self._choose_form()
+        self.form = Matrix if expands else self._choose_form()
         if self.run:
             runs = most_depth // self.run
             most_depth = self.run * (min(runs, MOST_RUNS) if self.form is Runs else runs)
@@ -95,9 +97,11 @@ class TiledMatMul(ProductShape):
             return Tiling(kernel.target, self.rows, dtype, dtype, panel_width(kernel.target, dtype))
         row = int(self.right.shape[-1])
         if isinstance(op, ops.Int4MatMul):
-            return Int4Tiling(kernel, self.rows, op.group_size, row, self.blocking.depth)
+            tiling = Int4Tiling(kernel, self.rows, op.group_size, row, self.blocking.depth)
+            tiling.expands = True
+            return tiling
         if isinstance(op, ops.DotMatMul):
-            return DotTiling(kernel.target, self.rows, op.instruction, row // op.dot.terms)
+            return dot_tiling(kernel, self.rows, op.instruction, row // op.dot.terms)
         return Tiling(kernel.target, self.rows, dtype, self.right.dtype, row)
 
     def _most_depth(self) -> int:
@@ -126,7 +130,7 @@ class TiledMatMul(ProductShape):
         left, (fewest, most) = self._left(any_batch), dims.bounds(self.rows)
         is_row_major = self.form is not Matrix or left.is_row_major(self.rows, self.depth)
         is_widened = self.left.dtype is not self.tiling.factors
-        if not is_row_major or (is_widened and fewest > FEW_ROWS):
+        if self.tiling.has_matrix_unit or not is_row_major or (is_widened and fewest > FEW_ROWS):
             return rows, _GROUPS_FOR_COPIED_ROWS
         if is_widened and most > FEW_ROWS:
             return rows, _GROUPS_FOR_WIDENED_ROWS
@@ -139,14 +143,17 @@ class TiledMatMul(ProductShape):
         most_rows = int(dims.round_up(most_rows, tiling.height))
         all_groups = dims.bounds(dims.ceil_divide(self.columns, tiling.group_width))[1]
         self.block_columns = int(min(groups, all_groups)) * tiling.group_width
+        #: A band's rows would compete for a few sets of the cache, if they were not spaced out.
+        self.product_stride = self.block_columns + kernel.width * tiling.has_matrix_unit
         self.most_rows = int(min(most_rows, dims.bounds(self.rows)[1]))
         depth = max(dims.bounds(self.depth)[1], 1)
         row_work = depth * max(min(self.block_columns, dims.bounds(self.columns)[1]), tiling.width)
-        is_ready = self.is_packed and not isinstance(tiling, Int4Tiling)
+        is_ready = self.is_packed and not tiling.expands
         fewest_rows = _FEWEST_ROWS if is_ready else _FEWEST_ROWS_FOR_COPIED_PANELS
+        fewest_rows = _FEWEST_ROWS_FOR_MATRIX_UNIT if tiling.has_matrix_unit else fewest_rows
         fewest_rows = max(fewest_rows, int(_LEAST_WORK // row_work))
-        # A short tile stores a whole group of panels, and int4 expands one.
-        in_groups = self._goes_straight_to_memory() or isinstance(tiling, Int4Tiling)
+        # A short tile stores a whole group of panels, and an expansion fills one.
+        in_groups = self._goes_straight_to_memory() or tiling.expands
         unit = tiling.group_width if in_groups else 2 * kernel.width
         column_work = depth * max(min(fewest_rows, self.most_rows), FEW_ROWS)
         fewest_columns = max(unit, int(_LEAST_WORK // column_work))
@@ -169,6 +176,8 @@ class TiledMatMul(ProductShape):
 
     def _goes_straight_to_memory(self) -> bool:
         """Whether the tiles can store the result themselves, which hides the stores' misses."""
+        if self.tiling.has_matrix_unit:  # It would wait for each store.
+            return False
         is_whole = self.columns % self.tiling.group_width == 0
         is_one_block = dims.bounds(self.depth)[1] <= self.block_depth
         return self.node is self.kernel.root and is_whole and is_one_block
@@ -177,7 +186,7 @@ class TiledMatMul(ProductShape):
         """Passes the task's block through the epilogue."""
         kernel = self.kernel
         with kernel.each(rows) as row:
-            line = kernel.pointer(product, (row - rows.start) * self.block_columns)
+            line = kernel.pointer(product, (row - rows.start) * self.product_stride)
 
             def finish(lanes: Lanes) -> None:
                 value = lanes.load(line).to(self.accumulator)
@@ -188,9 +197,9 @@ class TiledMatMul(ProductShape):
 
     def _product(self, batch: Index, rows: Span, columns: Span) -> Ptr:
         """Sums the task's block over the whole depth, and gives where it is."""
-        kernel, size = self.kernel, self.most_rows * self.block_columns
+        kernel, size = self.kernel, self.most_rows * self.product_stride
         product = kernel.scratch(self.accumulator, size)
-        block = Matrix(product, kernel.value(self.block_columns))
+        block = Matrix(product, kernel.value(self.product_stride))
         # Even with no depth there is one block, which sets the product to zero.
         blocks = dims.maximum(dims.ceil_divide(self.depth, max(self.block_depth, 1)), 1)
         if self.accumulator is not DType.float32 or dims.bounds(blocks)[1] <= _MOST_NARROW_BLOCKS:
@@ -200,7 +209,7 @@ class TiledMatMul(ProductShape):
         with kernel.each(dims.ceil_divide(blocks, _MOST_NARROW_BLOCKS)) as run:
             some_blocks = kernel.block(blocks, _MOST_NARROW_BLOCKS, run)
             self._sum_blocks(batch, rows, columns, some_blocks, block)
-            used = kernel.value(rows.length) * self.block_columns
+            used = kernel.value(rows.length) * self.product_stride
             with kernel.builder.loop(0, used, kernel.width) as i:
                 earlier = (kernel.value(run) > 0).select((totals + i).load(kernel.width), 0)
                 (totals + i).store(earlier + (product + i).load(kernel.width).to(DType.float64))
@@ -236,7 +245,8 @@ class TiledMatMul(ProductShape):
         if left.is_in_place(self.rows, self.depth):
             return left.in_place(rows, depth)
         # The last vector of a run may reach past the end of its row.
-        stride = dims.round_up(self.block_depth, self.kernel.width) + self.kernel.width
+        unit = max(self.kernel.width, self.tiling.terms)
+        stride = dims.round_up(self.block_depth, unit) + unit
         scratch = self.kernel.scratch(left.dtype, self.most_rows * stride)
         return left.copy_rows(rows, depth, scratch, stride, self.run)
 

@@ -10,7 +10,7 @@ convolutions and attentions call it, which leaves each kernel little more than i
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -72,6 +72,11 @@ class Tiling:
 
     The rows may come in several blocks, of which all but the last must have only full tiles.
     """
+
+    #: Whether a matrix unit multiplies. It is so fast that only large blocks pay for its operands.
+    has_matrix_unit = False
+    #: Whether the panels are expanded to scratch memory before they are multiplied.
+    expands = False
 
     def __init__(
         self, target: CpuTarget, rows: Size, dtype: DType, stored: DType, width: int
@@ -206,19 +211,28 @@ class Tiling:
     def _multiply_add(self, factor: Val, row: Val, sums: Val) -> Val:
         return sums.builder.fma(factor, row, sums)
 
-    def _in_order(self, sums: Val) -> Val:
-        """Undoes the order that `_load_row` gives the columns."""
+    def _zeros(self, b: Builder, height: int, pieces: int) -> list[Val]:
+        """The sums of a tile before its first step."""
+        return [b.constant(0, self.dtype, self._piece)] * (height * pieces)
+
+    def _add_step(self, factors: Iterator[Val], pieces: list[Val], sums: list[Val]) -> list[Val]:
+        """Adds the products of each row's factor with the `pieces` of a row of the panels."""
+        totals = iter(sums)
+        return [self._multiply_add(x, y, next(totals)) for x in factors for y in pieces]
+
+    def _in_order(self, sums: list[Val], height: int) -> list[Val]:
+        """The pieces of each row in turn. It undoes the order that `_load_row` gives columns."""
         if self.stored is not DType.bfloat16:
             return sums
         half = self._piece // 2
         interleaved = [lane for i in range(half) for lane in (i, half + i)]
-        return sums.shuffle(sums, interleaved)
+        return [total.shuffle(total, interleaved) for total in sums]
 
     def _sums(self, height: int, b: Builder, tile: Tile) -> list[Val]:
         """`sums[row, piece] += rows[row][k] * panels[piece][k]`, over the whole depth."""
         depth, later_panels, left, right, ahead = tile
         width, count = self.width, self._panels_for(height)
-        pieces, multiply_add = range(0, width, self._piece), self._multiply_add
+        pieces = range(0, width, self._piece)
         # Past the last panel, a tile reads that one again and fills columns that nobody reads.
         panels = [right.start, *(right.row(later_panels.minimum(i)) for i in range(1, count))]
 
@@ -229,10 +243,7 @@ class Tiling:
             def step(k: Val, sums: list[Val], shift: int | None = None) -> list[Val]:
                 at = (shift or 0) * width
                 places = (start + k * width + (at + piece) for start in starts for piece in pieces)
-                columns, totals = list(map(self._load_row, places)), iter(sums)
-                return [
-                    multiply_add(x, y, next(totals)) for x in factors(k, shift) for y in columns
-                ]
+                return self._add_step(factors(k, shift), list(map(self._load_row, places)), sums)
 
             def step_and_fetch(k: Val, sums: list[Val]) -> list[Val]:
                 """A single read stream needs help to keep memory busy."""
@@ -258,8 +269,8 @@ class Tiling:
                 sums = b.fold(0, done, sums, unrolled_steps, self._unroll)
             return b.fold(done, length, sums, step if count > 1 else step_and_fetch)
 
-        zeros = [b.constant(0, self.dtype, self._piece)] * (height * count * len(pieces))
-        return [self._in_order(total) for total in left.fold(height, depth, zeros, add_run)]
+        zeros = self._zeros(b, height, count * len(pieces))
+        return self._in_order(left.fold(height, depth, zeros, add_run), height)
 
     def _tile(self, height: int, b: Builder, tile: Tile, product: Matrix, accumulate: Val) -> None:
         """The routine for one tile, which stores its sums in `product`, or adds them to it."""

@@ -2,7 +2,7 @@
 
 For many queries, `softmax.py` has the loops of a task, `products.py` multiplies for it, in
 bfloat16 through `pairs.py`, and `masks.py` finds the keys that need no products. For a few,
-`decoding.py` has the loops and `streams.py` multiplies.
+`decoding.py` has the loops, `streams.py` multiplies, and `caches.py` reads for it.
 """
 
 from stagec.compiler.codegen.common.sizes import exceeds

@@ -12,6 +12,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Module
 from stagec.ir.types import HOST, Accelerator, DeviceRef
 from stagec.support import config
+from stagec.support.amx import request_amx
 from stagec.support.config import CPU_LEVELS
 from stagec.support.process import importing, uninterrupted
 
@@ -51,8 +52,10 @@ class CpuTarget:
             return f"it was compiled for {self.triple}, and this is {host.triple}"
         if missing := enabled_features(self.features) - enabled_features(host.features):
             needs = f"it was compiled for {self.cpu}, and needs {', '.join(sorted(missing))}"
-            is_capped = host.cpu == config.get_cpu_level()
-            return f"{needs}, but the CPU level is capped at {host.cpu}" if is_capped else needs
+            if host.cpu == config.get_cpu_level():
+                return f"{needs}, but the CPU level is capped at {host.cpu}"
+            is_withheld = "amx-tile" in missing and host.cpu == self.cpu
+            return f"{needs}, but the system does not let it use AMX" if is_withheld else needs
         if not self.features and self.cpu not in ("generic", "x86-64", host.cpu):
             return f"it was compiled for {self.cpu}, whose features are not known"
         return None
@@ -109,7 +112,7 @@ def named_target(name: str) -> CpuTarget:
 @cache
 @uninterrupted()
 def detected_target() -> CpuTarget:
-    """The CPU that this process runs on, with all of its features."""
+    """The CPU that this process runs on, with all the features that the system lets it use."""
     with importing:
         from stagec.support.llvm import llvm
 
@@ -117,6 +120,8 @@ def detected_target() -> CpuTarget:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system; the CPU's name then implies them.
         features = ""
+    if "amx-tile" in enabled_features(features) and not request_amx():
+        features = features.replace("+amx-", "-amx-")
     return describe_cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 

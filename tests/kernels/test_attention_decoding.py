@@ -81,6 +81,26 @@ def test_scaled_int8_rows_are_picked_and_widened_in_the_kernel():
         assert run.executable.plan({"batch": 2}).arena_bytes < k[0].nbytes
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (2, 2, 150, 1),
+        *(pytest.param(x, marks=pytest.mark.sweep) for x in [(2, 1, 20), (150, 20), ()]),
+    ],
+)
+def test_scales_may_vary_along_any_axes_and_unfilled_ones_do_not_count(shape):
+    def attend_to_codes(q, k, v, scales, lengths):
+        return attend(q, *(scales * F.astype(x, "float32") for x in (k, v)), lengths)
+
+    q, lengths = normal(2, 6, 2, 20), np.array([141, 3])
+    k, scales = (normal(2, 2, 150, 20) * 30).astype(np.int8), np.full(shape, normal(*shape) / 50)
+    if 150 in shape:
+        scales[..., 141:, :] = np.nan
+    codes = TensorType("int8", k.shape)
+    run = Compiled(attend_to_codes, q.shape, codes, codes, shape, LENGTHS)
+    assert_close(run(q, k, ~k, scales, lengths)[0], reference(q, k * scales, ~k * scales, lengths))
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("level", VECTOR_LEVELS)
 @pytest.mark.parametrize(

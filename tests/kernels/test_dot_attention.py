@@ -1,5 +1,8 @@
 """Attention in bfloat16, by each kind of dot-product instruction."""
 
+import platform
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ from stagec import Quantization, TensorType, compilation
 from stagec import functional as F
 from stagec.compiler import driver
 from stagec.runtime.target import describe_cpu, named_target
+from tests.kernels import emulated_amx
 from tests.kernels.assembly import inner_loops
 from tests.kernels.emulated_dots import emulate
 from tests.kernels.harness import (
@@ -17,10 +21,11 @@ from tests.kernels.harness import (
     normal,
     softmax,
 )
+from tests.kernels.test_contractions import weight
 
 pytestmark = pytest.mark.cpu_only
 
-BFLOAT16 = Quantization("bfloat16", activations=True)
+BFLOAT16, INT8 = (Quantization(format, activations=True) for format in ("bfloat16", "int8"))
 KINDS = [("vdpbf16ps", "avx512"), pytest.param("bfdot", "neon", marks=pytest.mark.sweep)]
 #: Each weight is within half a place of bfloat16, and the errors of a row mostly cancel.
 ROUNDED_WEIGHTS = 2.0**-9
@@ -61,14 +66,15 @@ def test_both_products_are_exact_for_any_size(instruction, level, monkeypatch):
 
 
 @pytest.mark.parametrize(("instruction", "level"), KINDS)
-def test_masks_hide_keys_of_many_blocks(instruction, level, monkeypatch):
+@pytest.mark.parametrize("request_", [INT8, pytest.param(BFLOAT16, marks=pytest.mark.sweep)])
+def test_masks_hide_keys_of_many_blocks(instruction, level, request_, monkeypatch):
     emulate(monkeypatch, instruction)
 
     def attend(q, transposed, v, added):
         return F.softmax(q @ transposed * 0.25 + added) @ v
 
     q, k, v = normal(61, 11), normal(11, 531), normal(531, 20)
-    run = Compiled(attend, q.shape, k.shape, v.shape, (61, 531), level=level, quantize=BFLOAT16)
+    run = Compiled(attend, q.shape, k.shape, v.shape, (61, 531), level=level, quantize=request_)
     for keep in (np.tri(61, 531, 470), np.tri(61, 531, 2), np.tri(61, 531, 300)[:, ::-1]):
         added = np.where(keep, 0, -1e9).astype(np.float32)
         expected = softmax(rounded(q) @ rounded(k) * 0.25 + added) @ rounded(v)
@@ -102,6 +108,18 @@ def test_float32_keeps_its_weights_even_if_its_operands_are_widened(monkeypatch)
     assert_close(run(x)[0], softmax(rounded(x) @ rounded(x).mT / 4) @ rounded(x))
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("format", ["bfloat16", "int8"])
+def test_a_skipped_weight_keeps_attention_in_float32(format, monkeypatch):
+    emulate(monkeypatch, "vdpbf16ps")
+    q, x = normal(1, 1, 8, 16), normal(1, 1, 9, 16)
+    request = Quantization(format, skip=["q"], activations=True)
+    run = Compiled(
+        lambda x: F.attention(weight("q", q), x, x), x.shape, weights={"q": q}, quantize=request
+    )
+    assert_close(run(x)[0], softmax(q.astype(float) @ x.mT / 4) @ x)
+
+
 @pytest.mark.any_host
 @pytest.mark.parametrize(
     ("level", "feature", "mnemonic"),
@@ -120,3 +138,22 @@ def test_bfloat16_tensors_take_the_instruction_and_stay_in_registers(level, feat
     assert tiles
     assert not any(loop.only_multiplies for loop in loops)
     assert not any(loop.stack_accesses for loop in tiles)
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="it runs x86-64 code"
+)
+@pytest.mark.parametrize(
+    ("n", "m", "d", "e"), [(37, 71, 13, 35), pytest.param(70, 128, 80, 64, marks=pytest.mark.sweep)]
+)
+def test_amx_serves_both_products(n, m, d, e):
+    q, k, v = whole_numbers(1, 1, 1, n, d), whole_numbers(2, 1, 1, m, d), normal(1, 1, m, e)
+
+    def attend(*operands):
+        return F.attention(*operands, scale=1 / 16, causal=True)
+
+    with emulated_amx.with_amx() as unit:
+        (actual,) = Compiled(attend, q.shape, k.shape, v.shape, quantize=BFLOAT16)(q, k, v)
+    scores = np.where(np.tri(n, m, m - n), q.astype(float) @ k.mT / 16, -np.inf)
+    assert_close(actual, by_hand(scores, rounded(v)))
+    assert unit.counts["tdpbf16ps"] or not unit.is_emulated

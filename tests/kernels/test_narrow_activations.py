@@ -263,7 +263,8 @@ def test_winograd_gives_way_to_faster_instructions(features, request_, op):
 
 
 def test_bfloat16_rounds_queries_keys_and_values():
-    q, k, v = normal(1, 2, 5, 16), normal(1, 2, 9, 16), normal(1, 2, 9, 8)
+    # So few queries keep their weights in float32 on every CPU.
+    q, k, v = normal(1, 2, 3, 16), normal(1, 2, 9, 16), normal(1, 2, 9, 8)
     run = Compiled(F.attention, q.shape, k.shape, v.shape, quantize=BFLOAT16)
     assert_close(run(q, k, v)[0], softmax(bfloat16(q) @ bfloat16(k).mT / 4) @ bfloat16(v))
 

@@ -58,6 +58,12 @@ def behind_widening(value: Value) -> Value:
     return value.operands[0] if value.node is not None and widens(value.node) else value
 
 
+def holds_bfloat16(value: Value) -> bool:
+    """Whether rounding to bfloat16 is certain to leave `value` as it is."""
+    narrow = behind_widening(behind(value, View)).dtype
+    return narrow is DType.bfloat16 or narrow.bits == 8
+
+
 def _count_factors(op: Op) -> int:
     """How many of the op's first operands it multiplies as matrices."""
     if isinstance(op, ops.Attention | ops.StreamedAttention):

@@ -1,9 +1,12 @@
-"""Gives attention in bfloat16 to the CPU's dot-product instructions."""
+"""Gives attention to the CPU's dot-product instructions for bfloat16."""
 
 from __future__ import annotations
 
+from functools import cache
+
 from stagec.compiler.passes import dots
-from stagec.compiler.passes.bfloat16 import behind_widening
+from stagec.compiler.passes.bfloat16 import holds_bfloat16
+from stagec.compiler.passes.packing import known_at_binding
 from stagec.compiler.passes.patterns import behind
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import ops
@@ -18,18 +21,26 @@ from stagec.runtime.target import CpuTarget
 def choose_dot_attention(
     entry: Graph, target: CpuTarget, quantization: Quantization | None
 ) -> Graph:
-    """The instructions round the weights of the values, so float32 takes them only on request."""
+    """Float32 takes them if the program lets its activations be rounded, even to 8 bits.
+
+    Bfloat16 is finer than those, serves both products, and needs no scales.
+    """
     instruction = dots.instruction_for(target, DType.bfloat16, DType.bfloat16)
     if instruction is None:
         return entry
-    is_requested = quantization is not None and quantization._rounds_to_bfloat16
+    is_requested = quantization is not None and quantization.activations
+    known = cache(known_at_binding)
+
+    def may_round(value: Value, graph: Graph) -> bool:
+        """A weight keeps the precision that it has by now."""
+        return holds_bfloat16(value) or behind(value, View, ops.Cast) not in known(graph)
 
     def rule(rewriter: Rewriter, node: Node) -> Term | None:
         op = node.op
         if not isinstance(op, ops.Attention | ops.StreamedAttention):
             return None
         dtype, operands = node.output.dtype, rewriter.operands(node)
-        is_rounded = is_requested and all(map(_holds_bfloat16, node.inputs[:3]))
+        is_rounded = is_requested and all(may_round(x, rewriter.old) for x in node.inputs[:3])
         if not (dtype is DType.bfloat16 or (dtype is DType.float32 and is_rounded)):
             return None
         if isinstance(op, ops.Attention):
@@ -38,8 +49,3 @@ def choose_dot_attention(
         return operands[0].make(ops.DotAttention(*settings, instruction), *operands).cast(dtype)
 
     return rewrite(entry, rule)
-
-
-def _holds_bfloat16(value: Value) -> bool:
-    narrow = behind_widening(behind(value, View)).dtype
-    return narrow is DType.bfloat16 or narrow.bits == 8

@@ -161,8 +161,8 @@ class StreamedAttention(Indexed):
 class DotAttention(StreamedAttention):
     """A `StreamedAttention` whose products may use the `instruction`, one of `DOTS` for bfloat16.
 
-    The queries, keys and values are float32 numbers that bfloat16 holds exactly. The weights of the
-    values may be rounded to bfloat16, after they have been summed.
+    Its queries, keys and values are float32, and may be rounded to bfloat16. So may the weights of
+    the values, after they have been summed.
     """
 
     mnemonic = "dot_attention"

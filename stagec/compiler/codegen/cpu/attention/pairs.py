@@ -8,12 +8,14 @@ from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.attention.products import Products
-from stagec.compiler.codegen.cpu.dots import DotTiling
+from stagec.compiler.codegen.cpu.dot_tilings import dot_tiling
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.operands import Operand
 from stagec.compiler.codegen.cpu.rows import Matrix
 from stagec.compiler.codegen.cpu.tiles import Tiling
+from stagec.compiler.codegen.math.conversions import round_to
 from stagec.compiler.codegen.math.floats import bits_of
+from stagec.compiler.passes.bfloat16 import holds_bfloat16
 from stagec.compiler.passes.packing import panel_width
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
@@ -25,13 +27,13 @@ _HALF_PLACE = 1 << 15
 
 
 class PairedProducts(Products):
-    """The operands are rounded already, so each is the upper half of its float32."""
+    """Rounds the operands as it copies them. Each is then the upper half of its float32."""
 
     @staticmethod
     def tiling_for(kernel: Kernel, node: Node) -> Tiling:
         assert isinstance(node.op, ops.DotAttention)
         width = panel_width(kernel.target, node.output.dtype)
-        return DotTiling(kernel.target, node.output.shape[-2], node.op.instruction, width)
+        return dot_tiling(kernel, node.output.shape[-2], node.op.instruction, width)
 
     def as_factors(self, weights: Val) -> Val:
         """Ties round up. A NaN may be lost, but it reaches the result through the total."""
@@ -68,8 +70,10 @@ class PairedProducts(Products):
 
 
 def _bits_at(matrix: Operand, row: Size, lanes: Lanes) -> Val:
-    """The bits of a vector of float32, with zeros after the end of the row."""
+    """The bits of a rounded vector of float32, with zeros after the end of the row."""
     vector = matrix.at(row, lanes.position, lanes.mask).spread(lanes.width)
+    if not holds_bfloat16(matrix.value):
+        vector = round_to(vector, DType.bfloat16)
     return bits_of(lanes.masked(vector, 0))
 
 

@@ -514,8 +514,8 @@ irdl.dialect @stage {
 
   // A `StreamedAttention` whose products may use the `instruction`, one of `DOTS` for bfloat16.
   //
-  // The queries, keys and values are float32 numbers that bfloat16 holds exactly. The weights of the
-  // values may be rounded to bfloat16, after they have been summed.
+  // Its queries, keys and values are float32, and may be rounded to bfloat16. So may the weights of
+  // the values, after they have been summed.
   irdl.operation @dot_attention {
     %q = irdl.base "!builtin.tensor"
     %keys = irdl.base "!builtin.tensor"

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
-from stagec import BufferType, DType, TensorType
+from stagec import BufferType, DType, TensorType, compilation
 from stagec import functional as F
-from stagec.runtime.target import VECTOR_LEVELS
+from stagec.compiler import driver
+from stagec.runtime.target import VECTOR_LEVELS, named_target
 from stagec.support import config
+from tests.kernels.assembly import inner_loops
 from tests.kernels.harness import Compiled, assert_close, normal
 
 LENGTHS = TensorType("int64", ["batch"])
@@ -122,6 +124,22 @@ def test_every_tile(level, group, size, dtype):
     )
     k = (normal(3, 2, 270, size) * 2).astype(DType[dtype].dtype)
     assert_close(run(q, k, k[::-1], lengths)[0], reference(q, k, k[::-1], lengths))
+
+
+@pytest.mark.any_host
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "group", [3, *(pytest.param(n, marks=pytest.mark.sweep) for n in (1, 2, 4))]
+)
+def test_the_sums_stay_in_registers(group):
+    cache = TensorType("float16", [1, 2, 480, 64])
+    staged = compilation.stage(F.attention)(
+        TensorType("float32", [1, 2 * group, 1, 64]), cache, cache
+    )
+    assembly = driver.lower_to(staged._program, "assembly", named_target("x86-64-v3"))
+    loops = [loop for loop in inner_loops(assembly) if loop.only_multiplies]
+    assert loops
+    assert not any(loop.stack_accesses for loop in loops)
 
 
 def test_a_mask_for_each_head_may_hide_whole_segments():

@@ -1,7 +1,7 @@
 """The two products of decoding, which read each key and value once, where it lies.
 
-A cache of another dtype is converted in registers, and all the heads that share a key
-take it from there.
+A cache of another dtype is converted in registers, and all the heads that share a key take it
+from there.
 """
 
 from __future__ import annotations
@@ -94,6 +94,10 @@ class Streams:
         #: The vectors of sums in each row of a tile. They leave a register for each row's factor,
         #: and one for the cache's vector.
         self._breadth = power_of_two_below((registers - 1 - self._height) / self._height)
+        #: LLVM may load the vectors of all these keys before it multiplies, so each has a register.
+        self._keys_at_once = min(
+            power_of_two_below((registers - 2) / (self._height + 1)), _MOST_KEYS
+        )
 
     def fetch_first(self, start: Val) -> None:
         """Asks for the keys and values from `start` on that no loop is going to fetch ahead."""
@@ -104,7 +108,7 @@ class Streams:
     def score(self, q: Matrix, keys: Span, scores: Matrix) -> None:
         """Sets `scores`, whose rows have room for whole vectors, to the products with `keys`."""
         kernel, b, cache = self.kernel, self.kernel.builder, self._keys
-        count = min(self._breadth, _MOST_KEYS)
+        count = self._keys_at_once
         zeros = [b.constant(0, self.dtype, kernel.width)] * (self._height * count)
         start, last = kernel.value(keys.start), kernel.value(keys.stop - 1)
 

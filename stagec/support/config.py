@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from time import monotonic
@@ -71,6 +72,10 @@ def set_num_threads(count: int | None) -> None:
     _forget_threads()
 
 
+#: The most threads of the runs that this thread starts, where a caller has a count of its own.
+callers_thread_limit = ContextVar("callers_thread_limit", default=_MAX_THREADS)
+
+
 def threads_for_a_run() -> int:
     """`get_num_threads`, within the cores. Threads that shared a core would wait for each other."""
     global _threads_in_use
@@ -78,7 +83,7 @@ def threads_for_a_run() -> int:
     if (now := monotonic()) >= expiry:
         count = min(get_num_threads(), usable_cores())
         _threads_in_use = count, now + _RECOUNT_SECONDS
-    return count
+    return min(count, callers_thread_limit.get())
 
 
 def _forget_threads() -> None:

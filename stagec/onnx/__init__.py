@@ -1,7 +1,8 @@
 """Reads and writes ONNX models. It needs the package `onnx`, which the extra `onnx` installs.
 
-`importer` turns a model into a `ModelGraph`, and `backend` runs one behind ONNX's own interface.
-`exporter` writes a model for `ModelGraph.export_onnx`. `protos` holds what both directions share.
+`importer` turns a model into a `ModelGraph`. `session` runs one behind ONNX Runtime's interface,
+and `backend` behind ONNX's own. `exporter` writes a model for `ModelGraph.export_onnx`. `protos`
+holds what both directions share.
 """
 
 from __future__ import annotations
@@ -27,11 +28,14 @@ with uninterrupted():  # An import of `onnx` that was broken off cannot be repea
     from stagec.onnx.importer.loading import load
     from stagec.onnx.importer.node import OnnxNode
     from stagec.onnx.importer.registry import register_converter, unregister_converter
+    from stagec.onnx.session import InferenceSession, SessionOptions
 
 __all__ = [
     "Backend",
+    "InferenceSession",
     "InvalidModelError",
     "OnnxNode",
+    "SessionOptions",
     "load",
     "register_converter",
     "to_model",

@@ -13,7 +13,6 @@ from stagec.errors import (
     DeviceError,
     InvalidArgumentError,
     InvalidTypeError,
-    ShapeError,
     StagecError,
     UnsupportedError,
 )
@@ -22,7 +21,8 @@ from stagec.ir.dtypes import Array, as_dtype
 from stagec.ir.types import TensorType
 from stagec.onnx.importer.files import ModelSource
 from stagec.onnx.importer.inputs import declared_inputs
-from stagec.onnx.importer.loading import Loader, Specializations
+from stagec.onnx.importer.loading import Loader
+from stagec.onnx.importer.specializations import Specializations
 from stagec.onnx.importer.validation import validate_model
 from stagec.onnx.protos import value_info
 from stagec.runtime.arrays.placement import synchronize
@@ -37,7 +37,6 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
         self._device, self._graphs = device_named(device), Specializations(Loader(source))
         self._optional = self._graphs.names
         self._names = [x for x in declared_inputs(source.model.graph) if x not in self._optional]
-        self._by_shape = False
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Runs the model on a sequence of arrays, or on a mapping from the names of its inputs.
@@ -45,16 +44,7 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
         Gives a tuple of NumPy arrays, which can also be indexed by the names of the outputs.
         """
         _check_options(kwargs)
-        arrays = self._by_name(inputs)
-        try:
-            outputs = self._graphs.outputs(arrays, self._device, self._by_shape)
-        except (UnsupportedError, ShapeError):
-            if self._by_shape:
-                raise
-            outputs, self._by_shape = (
-                self._graphs.outputs(arrays, self._device, by_shape=True),
-                True,
-            )
+        outputs = self._graphs.outputs(self._by_name(inputs), self._device)
         record = base.namedtupledict("Outputs", list(outputs))
         results: tuple[Any, ...] = record(*(output.to_numpy() for output in outputs.values()))
         return results

@@ -11,5 +11,6 @@ To support a new op, add a function to the file of its family in `converters/`.
    through the function body that `schemas` finds for it.
 
 A converter that needs a shape gets it from `folding`, which computes with `size_arithmetic`.
-`precision` decides where 16-bit floats are rounded.
+`precision` decides where 16-bit floats are rounded. `specializations` loads a model again for a run
+that its graph cannot serve.
 """

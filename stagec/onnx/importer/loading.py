@@ -1,12 +1,9 @@
-"""`load` takes a model through the steps of the importer, to a `ModelGraph`.
-
-`Specializations` loads it again when a run needs a graph with other inputs or constants.
-"""
+"""`load` takes a model through the steps of the importer, to a `ModelGraph`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,18 +17,17 @@ from stagec.frontend.tracing.staging import trace_entry
 from stagec.graph.access import program_of
 from stagec.graph.core.names import distinct_names
 from stagec.graph.core.program import Program
-from stagec.graph.errors import FailedPreconditionError
 from stagec.graph.kv_cache import protect_layers
 from stagec.graph.model import ModelGraph, model_of
-from stagec.graph.running import options_of
 from stagec.ir import ops
 from stagec.ir.dims import by_form
 from stagec.ir.graph import Module
-from stagec.ir.types import DeviceRef, ShapedType, SizeLike
+from stagec.ir.types import ShapedType, SizeLike
 from stagec.onnx.importer.errors import DependsOnDataError, InvalidModelError
 from stagec.onnx.importer.files import ModelSource
 from stagec.onnx.importer.inputs import InputTypes, declared_inputs, input_types, with_fewer_dims
 from stagec.onnx.importer.schemas import dtype_of, opsets_of
+from stagec.onnx.importer.specializations import Specializations
 from stagec.onnx.importer.state import Entry, Literal, ModelState
 from stagec.onnx.importer.tracing import GraphTracer
 from stagec.onnx.importer.validation import validate_model
@@ -39,8 +35,6 @@ from stagec.onnx.protos import EQUAL_DIMS_KEY, elem_type_of, text_of
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.weights.checkpoint import Checkpoint
 from stagec.support.process import collector_paused
-
-_GRAPHS_KEPT = 16
 
 
 def load(
@@ -190,53 +184,3 @@ def _checked_output(declared: Any, output: object) -> Tensor:
             f"the output {name!r} is declared as {dtype_of(code)}, but is {output.dtype}"
         )
     return output
-
-
-class Specializations:
-    """The graphs for runs that one loaded graph cannot serve.
-
-    A run may replace an initializer, which a graph has folded or packed. It may also pass a shape
-    or an axis as an input, which a graph needs as a constant.
-    """
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader, self.names = loader, loader.overridable_inputs()
-        #: The inputs that have turned out to be shapes or axes.
-        self._by_value: set[str] = set()
-        self._graphs: dict[Hashable, ModelGraph] = {}
-
-    def run(self, program: Program, inputs: Mapping[str, Any]) -> list[Tensor]:
-        """Stands in for `ModelGraph.run`, with the device and the options of the first graph."""
-        if program.guard.is_edited:
-            raise FailedPreconditionError(
-                f"the graph has been edited, so a run cannot replace the initializer of "
-                f"{min(self.names & inputs.keys())!r}; make that an input, by giving its shape in "
-                "the shapes= of stagec.onnx.load"
-            )
-        assert program.compiled is not None
-        quantize, tf32 = options_of(program.compiled)
-        return list(self.outputs(inputs, program.device, quantize=quantize, tf32=tf32).values())
-
-    def outputs(
-        self, inputs: Mapping[str, Any], device: DeviceRef, by_shape: bool = False, **options: Any
-    ) -> dict[str, Tensor]:
-        """Runs the graph for these inputs. With `by_shape`, it has fixed sizes."""
-        values = {name: np.asarray(x) for name, x in inputs.items() if name in self._by_value}
-        rest = {name: x for name, x in inputs.items() if name not in values}
-        shapes = {name: x.shape for name, x in rest.items()} if by_shape else {}
-        contents = [(name, x.shape, x.dtype, x.tobytes()) for name, x in values.items()]
-        key = device, *options.values(), frozenset([*rest, *contents, *shapes.items()])
-        if (graph := self._graphs.get(key)) is None:
-            try:
-                graph = self._loader.load(rest.keys(), shapes, values)
-            except DependsOnDataError as error:
-                if not rest.keys() & error.inputs:
-                    raise
-                self._by_value.update(error.inputs)
-                return self.outputs(inputs, device, by_shape, **options)
-            graph.to(device)
-            graph.finalize(**options)
-            if len(self._graphs) >= _GRAPHS_KEPT:
-                self._graphs.clear()
-            self._graphs[key] = graph
-        return dict(zip(graph.output_names(), graph.run(rest), strict=True))

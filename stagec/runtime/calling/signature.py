@@ -14,7 +14,7 @@ from stagec.ir.caching import computed_once
 from stagec.ir.graph import Graph, Module
 from stagec.ir.types import ShapedType
 from stagec.runtime.arrays.host import is_array
-from stagec.runtime.calling import statics, trees
+from stagec.runtime.calling import statics, trees, unpacking
 from stagec.runtime.calling.statics import Static
 from stagec.runtime.calling.trees import Branch, Tree
 
@@ -107,10 +107,19 @@ class Signature:
         tensors = sum(tree is None for tree in self.arguments.values())
         return tensors if tensors == len(self.arguments) == self.positional_count else None
 
+    @computed_once
+    def _unpack(self) -> unpacking.Unpacker | None:
+        """The quick way to the leaves of positional arguments, if there is one."""
+        staged = list(self.arguments.values())
+        is_suitable = len(staged) == self.positional_count and all(map(unpacking.suitable, staged))
+        return unpacking.Unpacker(staged) if is_suitable else None
+
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """What a call passes for each of the entry's parameters. Checks nesting and statics."""
         if len(args) == self.flat_count and not kwargs:
             return args
+        if not kwargs and self._unpack and (leaves := self._unpack(args)) is not None:
+            return leaves
         given = dict(zip(self.arguments, args, strict=False), **kwargs)
         if (
             len(args) > self.positional_count

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from stagec import compilation, nn
 from stagec import functional as F
 from stagec.compiler import driver
 from stagec.compiler.codegen.cpu import host
@@ -17,19 +18,19 @@ from tests.kernels.test_contractions import weight
 pytestmark = pytest.mark.cpu_only
 
 
-def tasks_of_the_main_kernel(name, level, monkeypatch):
-    """With 64 threads. The main kernel has the most arithmetic, or else the most traffic."""
+def tasks_of_the_main_kernel(staged, level, threads, monkeypatch):
+    """The main kernel has the most arithmetic, or else the most traffic."""
     kernels, emit_kernel = [], host.emit_kernel
 
     def recording(unit, name, graph, *rest):
         emitted = emit_kernel(unit, name, graph, *rest)
         work = LinkageTables().work_of(graph)
-        tasks = dims.substitute(emitted.tasks, {THREADS.name: 64})
+        tasks = dims.substitute(emitted.tasks, {THREADS.name: threads})
         kernels.append((work.flops, work.bytes, tasks))
         return emitted
 
     monkeypatch.setattr(host, "emit_kernel", recording)
-    driver.lower_to(heavy.staged(name)._program, "codegen", named_target(level))
+    driver.lower_to(staged._program, "codegen", named_target(level))
     return max(kernels)[2]
 
 
@@ -37,7 +38,13 @@ def tasks_of_the_main_kernel(name, level, monkeypatch):
 @pytest.mark.parametrize("level", ["x86-64-v3", "x86-64-v4"])
 @pytest.mark.parametrize("name", heavy.CASES)
 def test_a_heavy_kernel_has_tasks_for_64_threads(name, level, monkeypatch):
-    assert tasks_of_the_main_kernel(name, level, monkeypatch) >= 64
+    assert tasks_of_the_main_kernel(heavy.staged(name), level, 64, monkeypatch) >= 64
+
+
+@pytest.mark.any_host
+def test_few_blocks_of_columns_are_shared_evenly(monkeypatch):
+    staged = compilation.stage(nn.Linear(1536, 576))(normal(16, 1536))
+    assert tasks_of_the_main_kernel(staged, "x86-64-v3", 2, monkeypatch) == 10
 
 
 def test_the_thread_count_changes_no_bit_of_a_product():

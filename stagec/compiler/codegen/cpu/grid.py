@@ -38,6 +38,18 @@ class Cut(NamedTuple):
         return sealed(dims.maximum(sealed(dims.minimum(sealed(wanted), sealed(possible))), 1))
 
 
+def _evened(count: Size, axis: Cut, others: Size) -> Size:
+    """`count` parts of `axis`, or a few more, so that the threads get equally many tasks.
+
+    Each part makes `others` tasks. Of nine tasks, one of two threads would wait for the last.
+    """
+    wanted = sealed(dims.ceil_divide(THREADS, sealed(dims.maximum(others, 1))))
+    count = sealed(count)
+    step = sealed(dims.maximum(sealed(dims.minimum(wanted, count)), 1))
+    units = sealed(dims.ceil_divide(sealed(axis.extent), axis.unit))
+    return sealed(dims.minimum(sealed(dims.round_up(count, step)), units))
+
+
 def own_block(
     kernel: Kernel, batch: Shape, rows: Cut, columns: Cut, needed: int = NEEDED_TASKS
 ) -> tuple[Index, Span, Span]:
@@ -51,6 +63,7 @@ def own_block(
     across = columns.blocks * columns.parts_of_a_block(
         dims.ceil_divide(needed * THREADS, blocks * parts)
     )
+    across = _evened(across, columns, sealed(dims.product([*batch, rows.blocks, parts])))
     *matrix, row, column, part = kernel.split_into_tasks(*batch, rows.blocks, across, parts)
     return (
         tuple(map(kernel.bind, matrix, batch)),

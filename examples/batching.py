@@ -14,6 +14,7 @@ from functools import partial
 import numpy as np
 
 from examples.decoding import DecoderConfig, check_length, empty_buffer, shared_length
+from examples.generation import Rules
 from examples.sampling import Draws, Sampling, sample
 from examples.slots import SlotCache, Store
 from stagec import BufferType, Dim, Tensor, TensorType, compilation, nn
@@ -30,24 +31,28 @@ def stage_batch(
         starts: Tensor,
         slots: Tensor,
         stores: Sequence[tuple[Store, Store]],
-        is_seen: Tensor,
-        is_forbidden: Tensor,
+        marks: Sequence[Tensor],
         draws: Draws,
     ) -> Tensor:
         logits = model(tokens, starts, [SlotCache(*layer, slots) for layer in stores])
-        penalty = config.rules.repetition_penalty
-        logits = F.where(is_seen, F.where(logits < 0, logits * penalty, logits / penalty), logits)
-        return sample(F.where(is_forbidden, -F.inf, logits), draws)
+        if marks:
+            (is_seen, is_forbidden), penalty = marks, config.rules.repetition_penalty
+            penalized = F.where(logits < 0, logits * penalty, logits / penalty)
+            logits = F.where(is_forbidden, -F.inf, F.where(is_seen, penalized, logits))
+        return sample(logits, draws)
 
     batch, count = Dim("batch", min=1), Dim("count", min=1, max=config.context_length)
     tokens, rows = TensorType("int64", [batch, count]), TensorType("int64", [batch])
     store = Store.new(BufferType, cache_dtype, ["slots", *config.cache_shape[1:]])
     stores = [(store, store)] * config.layer_count
-    marks, draws = (
-        TensorType("bool", [batch, config.vocab_size]),
-        Draws.types(batch, config.vocab_size),
-    )
-    return compilation.stage(step)(tokens, rows, rows, stores, marks, marks, draws)
+    marks = [TensorType("bool", [batch, config.vocab_size])] * 2 if _has_rules(config) else []
+    draws = Draws.types(batch, config.vocab_size)
+    return compilation.stage(step)(tokens, rows, rows, stores, marks, draws)
+
+
+def _has_rules(config: DecoderConfig) -> bool:
+    """Whether the program takes marks, which are two flags for each token of the vocabulary."""
+    return config.rules != Rules()
 
 
 class Batch:
@@ -60,7 +65,7 @@ class Batch:
         size: int,
         cache_dtype: str = "float32",
     ) -> None:
-        self.config, self._run = config, run
+        self.config, self._run, self._has_rules = config, run, _has_rules(config)
         self._slots: list[Conversation | None] = [None] * size
         shape = size, *config.cache_shape[1:]
         new_store = partial(Store.new, partial(empty_buffer, run), cache_dtype, shape)
@@ -84,23 +89,26 @@ class Batch:
 
     def extend(self, rows: Sequence[Conversation]) -> None:
         """Adds a token to each of `rows`, all of whose caches lack the same number of tokens."""
-        config = self.config
-        is_seen, is_forbidden = np.zeros((2, len(rows), config.vocab_size), bool)
-        for row, seen, forbidden in zip(rows, is_seen, is_forbidden, strict=True):
-            config.rules.mark(seen, forbidden, row.text, row.prompt_length, config.stop_tokens)
         lengths = [len(row.text) for row in rows]
         tokens = self._run(
             np.array([row.text[row.cached :] for row in rows], np.int64),
             np.array([row.cached for row in rows]),
             np.array([self._slot_of(row) for row in rows]),
             self._stores,
-            is_seen,
-            is_forbidden,
-            Draws.of([row.sampling for row in rows], lengths, config.vocab_size),
+            self._marks(rows) if self._has_rules else [],
+            Draws.of([row.sampling for row in rows], lengths, self.config.vocab_size),
         )
         for row, token in zip(rows, tokens.to_numpy().tolist(), strict=True):
             row.cached = len(row.text)
             row.text.append(token)
+
+    def _marks(self, rows: Sequence[Conversation]) -> list[np.ndarray]:
+        """The tokens that are penalized for each of `rows`, and those that are forbidden."""
+        config = self.config
+        is_seen, is_forbidden = np.zeros((2, len(rows), config.vocab_size), bool)
+        for row, seen, forbidden in zip(rows, is_seen, is_forbidden, strict=True):
+            config.rules.mark(seen, forbidden, row.text, row.prompt_length, config.stop_tokens)
+        return [is_seen, is_forbidden]
 
     def _slot_of(self, conversation: Conversation) -> int:
         if conversation not in self._slots:

@@ -40,6 +40,8 @@ class Sampling:
 
     def random(self, position: int) -> float:
         """A number above 0 and at most 1, which depends on nothing but the seed and `position`."""
+        if not self.temperature:  # Any number takes the one candidate.
+            return 1.0
         return 1 - np.random.default_rng([self.seed, position]).random()
 
 

@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", metavar="PATTERN", help="only the cases that this regular expression finds")
     add("--rounds", type=int, metavar="N", help="turns of each contender; 0 shows saved results")
     add("--threads", type=int, default=min(2, usable_cores()), metavar="N", help="default: 2")
-    add("--slow", action="store_true", help="add the peers that compile for minutes, but for MAX")
+    add("--slow", action="store_true", help="add the peers that take minutes, but for MAX")
     add("--max", action="store_true", help="add MAX, which `make .venv-max` installs")
     add("--cap-peers", action="store_true", help="hold the peers to STAGEC_CPU_LEVEL too")
     add("--write", action="store_true", help="put the saved results into docs/performance.md")

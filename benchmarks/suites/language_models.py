@@ -20,6 +20,7 @@ from benchmarks.workloads import llamas
 from stagec import Quantization
 
 _CONTEXT = 512
+_PLAIN_ATTENTION = "llama.cpp without flash attention"
 _TOKENS: list[int] = np.random.default_rng(0).integers(30_000, size=_CONTEXT).tolist()
 #: What stagec runs beside each of llama.cpp's formats.
 _FORMATS = {
@@ -126,8 +127,9 @@ SUITE = Suite(
     [_case(name, work) for name, (_, _, work) in _CASES.items()],
     {STAGEC: on_stagec},
     {
-        "llama.cpp": partial(on_llama_cpp, False),
-        "llama.cpp, flash attention": partial(on_llama_cpp, True),
+        "llama.cpp": partial(on_llama_cpp, True),
+        _PLAIN_ATTENTION: partial(on_llama_cpp, False),
     },
+    on_request=[_PLAIN_ATTENTION],
     rounds=3,
 )

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import stagec
-from stagec import Dim, InvalidTypeError, InvalidValueError, Quantization, compilation
+from stagec import Dim, InvalidTypeError, InvalidValueError, Quantization, Tensor, compilation
 from stagec import functional as F
 from stagec.compiler import driver
 from stagec.compiler.passes import dots
@@ -160,6 +160,30 @@ def test_one_kernel_computes_and_rounds_for_all_readers(format):
     kernels = [node.op.body for node in fused.nodes if isinstance(node.op, ops.Kernel)]
     roundings = [x for x in kernels if isinstance(x.nodes[-1].op, ops.RoundGroups)]
     assert (len(roundings), len(kernels)) == (1, 4)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("make", "kernels"),
+    [
+        (F.layer_norm, 2),
+        pytest.param(F.rms_norm, 2, marks=_SWEEP),
+        pytest.param(lambda x: x - x.max(axis=1, keepdims=True), 2, marks=_SWEEP),
+        pytest.param(lambda x: x - x.max(axis=0), 3, marks=_SWEEP),
+        pytest.param(lambda x: x - x.max(axis=1, keepdims=True)[::-1], 3, marks=_SWEEP),
+        pytest.param(lambda x: x - x.max(axis=1), 3, marks=_SWEEP),
+    ],
+)
+def test_the_kernel_that_rounds_a_row_reduces_it_too(make, kernels):
+    w, x = exactly_stored("int8", 75, 40), normal(75, 75)
+
+    def project(x):
+        return make(x) @ weight("w", *w.shape)
+
+    fused = fuse(prepared(project, x, "int8").entry)
+    assert sum(isinstance(node.op, ops.Kernel) for node in fused.nodes) == kernels
+    run = Compiled(project, x.shape, weights={"w": w}, quantize=INT8)
+    assert_close(run(x)[0], in_groups(make(Tensor(x)).to_numpy(), INT8) @ w)
 
 
 @pytest.mark.cpu_only

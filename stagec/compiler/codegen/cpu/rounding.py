@@ -10,6 +10,7 @@ from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes, split_evenly
+from stagec.compiler.codegen.cpu.reductions.folds import reduce_row
 from stagec.compiler.codegen.math.floats import is_finite, nearest
 from stagec.compiler.passes.accesses import cost_of
 from stagec.ir import dims, ops
@@ -31,6 +32,7 @@ def emit_round_groups(kernel: Kernel, node: Node) -> None:
     cost = sum(map(cost_of, kernel.graph.nodes))
     with kernel.each(split_evenly(kernel, dims.product(leading), depth * (cost + _COST))) as number:
         index = kernel.unflatten(number, leading)
+        reduce_row(kernel, index)
 
         def save(lanes: Lanes) -> None:
             element = kernel.elements.at(x, (*index, lanes.position), lanes.mask)

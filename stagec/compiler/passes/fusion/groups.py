@@ -77,6 +77,8 @@ class Group:
         self._row_variables: frozenset[str] | None = None
         self._repeated_cost = 0
         self._include(root, {self.domain.index: _Access()})
+        if isinstance(root.op, ops.RoundGroups):
+            self._row_variables = variables_in(self._rounded_row)
 
     def admits(self, node: Node) -> bool:
         """Whether `node`, which this group reads, can be computed inside it, and gains by that."""
@@ -149,6 +151,12 @@ class Group:
         """Whether the kernel has only elementwise and layout ops so far."""
         return not self._has_own_loops and self._row_variables is None
 
+    @property
+    def _rounded_row(self) -> Index:
+        """The row that a kernel which rounds activations works on."""
+        (index,) = self.accesses[self.root.inputs[0]]
+        return index[:-1]
+
     def _transposes(self, permute: Node) -> bool:
         """Whether a plain kernel would read across memory, which under a guard takes no tiles."""
         (source,), shape = permute.inputs, self.domain.shape
@@ -176,6 +184,12 @@ class Group:
 
     def _fits_rows(self, reduction: Node, index: Index) -> bool:
         """Whether the kernel's loops can be ordered so that it reduces each row just once."""
+        if isinstance(self.root.op, ops.RoundGroups):  # It goes row by row, as a norm does.
+            assert isinstance(reduction.op, ops.Reduce)
+            shape = self.root.inputs[0].shape
+            is_along_rows = reduction.op.axes == (len(shape) - 1,)
+            is_whole = reduction.inputs[0].shape == shape
+            return is_along_rows and is_whole and index == (*self._rounded_row, 0)
         variables, everything = variables_in(index), variables_in(self.domain.index)
         if self._has_own_loops or not self.domain.covers(index, reduction.output.shape):
             return False

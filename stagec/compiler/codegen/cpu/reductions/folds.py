@@ -138,6 +138,18 @@ class Fold:
         return self.kernel.accumulate(self.shape[axes[0]], 1, total, step)
 
 
+def reduce_row(kernel: Kernel, row: Index) -> None:
+    """Computes the kernel's reductions, which all run along the last axis, for one `row`."""
+    index = (*row, 0)
+    for node in kernel.graph.nodes:
+        if isinstance(node.op, ops.Reduce):
+            vectors = kernel.vectors_for(kernel.cost)
+            accumulator, totals = Fold(kernel, node, index).across(index, [len(row)], vectors, None)
+            kernel.elements.given[node.output] = accumulator.finish(
+                totals.fold(accumulator.combine)
+            )
+
+
 def _searched(reduction: Node) -> Value | None:
     """`test`, if `reduction` finds the first position at which that holds, as `argmax` does.
 

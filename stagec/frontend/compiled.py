@@ -18,6 +18,7 @@ from stagec.frontend.tensor import Tensor, concrete, memory_of_buffers
 from stagec.frontend.tracing.static_objects import as_stored
 from stagec.ir.dims import by_form
 from stagec.ir.dtypes import Array
+from stagec.ir.graph import Module
 from stagec.ir.types import DeviceRef, TensorType
 from stagec.runtime.arrays.placement import (
     Memory,
@@ -28,6 +29,7 @@ from stagec.runtime.arrays.placement import (
 )
 from stagec.runtime.calling.trees import Branch, Tree, unflatten
 from stagec.runtime.function import ArrayFunction, UnboundFunction, Wrapper
+from stagec.runtime.weights.checks import block_formats
 from stagec.support.files import as_path
 from stagec.support.process import importing
 
@@ -89,8 +91,20 @@ class CompiledFunction:
         return assembly_of(self._program.executable)
 
     def bind(self, weights: Mapping[str, object]) -> CompiledFunction:
-        """A new callable with the same machine code and a copy of these weights."""
-        return CompiledFunction(ArrayFunction(self._program, self._program.checked(weights)))
+        """A new callable with the same machine code and a copy of these weights.
+
+        Machine code depends on which weights have one of GGUF's block formats. If these differ in
+        that, the program is compiled again, unless it was loaded from an artifact or a pickle.
+        """
+        program, checked = self._program, self._program.checked(weights)
+        module, formats = program.source, block_formats(checked)
+        if isinstance(module, Module) and module.block_weights != formats:
+            with importing:
+                from stagec.compiler.cache.lookup import executable_for
+
+            module = replace(module, block_weights=formats)
+            program = replace(program, executable=executable_for(module), source=module)
+        return CompiledFunction(ArrayFunction(program, checked))
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Makes one call, and returns the time, the work and the source line of each kernel."""

@@ -21,7 +21,7 @@ from stagec.ir.weights import declared_weights
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.function import ArrayFunction
-from stagec.runtime.weights.checks import check_weights
+from stagec.runtime.weights.checks import block_formats, check_weights
 from stagec.runtime.weights.pages import expecting_weights
 from stagec.support.files import as_path, write_atomically
 from stagec.support.formats import Format, check_output, format_by_name
@@ -101,9 +101,10 @@ class StagedGraph:
         checked: Mapping[str, Array] | None = None if self._weights else {}
         if weights is not None:
             checked = check_weights(self._weights, weights, self._program.omitted_weights)
-        module = replace(self._program, quantization=quantization, tf32=tf32)
+        formats = block_formats(checked)
+        module = replace(self._program, quantization=quantization, tf32=tf32, block_weights=formats)
         # Unless they are quantized, the weights' memory can be prepared while the compiler runs.
-        keeps_sizes = checked is not None and quantization is None
+        keeps_sizes = checked is not None and quantization is None and not formats
         sizes = [int(type.nbytes) for type in self._weights.values()] if keeps_sizes else []
         with expecting_weights(sizes):
             with importing:

@@ -23,8 +23,13 @@ class Quantization:
     - with "float16" or "bfloat16", the nearest value. One that is 16-bit already stays as it is;
     - with "int8", `code * scale`, where each output channel has a scale: its largest magnitude
       over 127;
-    - with "int4", `code * scale + offset`, where each `group_size` inputs of a channel share a
-      bfloat16 scale and offset. That takes `4 + 32 / group_size` bits a weight.
+    - with "int4", `code * scale`, where 16 or 32 inputs of a channel share a scale. Most codes have
+      4 bits, and those of sensitive matrices up to 8, in no more bytes than llama.cpp's Q4_K_M. The
+      embeddings of a vocabulary are stored in this way too;
+    - with "int4" and a `group_size`, `code * scale + offset` with 4 bits in every matrix. Each
+      group shares a bfloat16 scale and offset, which makes `4 + 32 / group_size` bits a weight.
+
+    A weight in one of GGUF's common block formats keeps that format.
 
     The activations keep their dtype unless `activations` is set, which lets a CPU multiply with
     its dot-product instructions. Then:
@@ -32,15 +37,16 @@ class Quantization:
     - with "bfloat16", the operands of all matmuls, convolutions and attention are rounded to
       bfloat16. Sums and all else stay float32;
     - with "int8" or "int4", what a quantized weight multiplies is rounded to 8 bits as the program
-      runs, with scales that no two rows of a matmul and no two images of a batch share.
+      runs, with scales that no two rows of a matmul and no two images of a batch share. Attention
+      may multiply in bfloat16.
 
-    No format uses calibration data. "int4" costs a small model a good deal of accuracy, so measure
-    yours. An unknown format or group size raises a `ValueError`.
+    No format uses calibration data. "int4" costs a small model some accuracy, so measure yours. An
+    unknown format or group size raises a `ValueError`.
     """
 
     #: One of "float16", "bfloat16", "int8" and "int4".
     format: str
-    #: For "int4" only: 16, 32 (the default), 64 or 128.
+    #: For "int4" only: 16, 32, 64 or 128. Without it, each matrix gets the bits that it needs.
     group_size: int | None = None
     #: Glob patterns for the full names of weights that stay as they are. `compile` refuses a
     #: pattern that matches no weight.
@@ -53,13 +59,12 @@ class Quantization:
             raise InvalidValueError(
                 f"{self.format!r} is no format for weights; the formats are {', '.join(FORMATS)}"
             )
-        if self.format == "int4":
-            group_size = 32 if self.group_size is None else self.group_size
+        if (group_size := self.group_size) is not None:
+            if self.format != "int4":
+                raise InvalidValueError(f"only int4 has a group_size; {self.format} has none")
             if group_size not in GROUP_SIZES:
                 raise InvalidValueError(f"group_size is one of {GROUP_SIZES}, not {group_size!r}")
             object.__setattr__(self, "group_size", int(group_size))
-        elif self.group_size is not None:
-            raise InvalidValueError(f"only int4 has a group_size; {self.format} has none")
         object.__setattr__(self, "skip", _checked_patterns(self.skip))
         if not isinstance(self.activations, bool):
             raise InvalidTypeError(f"activations is True or False, not {self.activations!r}")
@@ -72,6 +77,11 @@ class Quantization:
     def _rounds_to_bfloat16(self) -> bool:
         """Whether all operands of products are rounded, be they weights or not."""
         return self.activations and self.format == "bfloat16"
+
+    @property
+    def _rounds_to_int8(self) -> bool:
+        """Whether what a quantized weight multiplies is rounded to 8 bits."""
+        return self.activations and self.format != "bfloat16"
 
 
 def as_quantization(request: object) -> Quantization | None:

@@ -46,12 +46,7 @@ class Format(Enum):
     )
     NPZ = "a .npz file", ".npz", rb"PK\x03\x04.{26}[^\0]*?\.npy", _WEIGHTS
     NPY = "a .npy file", ".npy", rb"\x93NUMPY", "give it to numpy.load"
-    GGUF = (
-        "a GGUF file",
-        ".gguf",
-        rb"GGUF",
-        "stagec cannot read that format, so get the model's safetensors files",
-    )
+    GGUF = "a GGUF file", ".gguf", rb"GGUF", _WEIGHTS
     HDF5 = (
         "an HDF5 file",
         ".h5 .hdf5",

@@ -28,6 +28,11 @@ def weight(name, *shape, dtype="float32", is_placeholder=False):
     return F.constant_external(name, TensorType(dtype, shape), is_placeholder)
 
 
+def evenly(format, **options):
+    """The request under which every matrix gets `format`."""
+    return format and Quantization(format, 32 if format == "int4" else None, **options)
+
+
 def stored_bytes(compiled):
     return sum(aligned(item.nbytes) for item in compiled.executable.program.stored)
 
@@ -60,7 +65,7 @@ def test_ragged_batched_and_transposed_weights_for_any_rows(format, level):
         (Dim("rows"), 421),
         level=level,
         weights=weights,
-        quantize=format,
+        quantize=evenly(format),
     )
     identity = np.eye(421, dtype=np.float32)
     linear, positive = run(identity)
@@ -96,7 +101,10 @@ def test_odd_values_stay_in_their_columns(format):
     w[:, 0], w[:, 1] = 0, 0.75
     w[:, 4:6] *= np.float32([1e-25, 1e25])
     run = Compiled(
-        lambda x: x @ weight("w", 64, 40), (Dim("rows"), 64), weights={"w": w}, quantize=format
+        lambda x: x @ weight("w", 64, 40),
+        (Dim("rows"), 64),
+        weights={"w": w},
+        quantize=evenly(format),
     )
     for rows in (1, 9):
         x = normal(rows, 64)
@@ -123,7 +131,7 @@ def test_weights_shrink_as_operands_in_branches_and_in_convolutions(format):
 
     w, x, images = normal(128, 128), normal(2, 128), normal(1, 32, 2, 2)
     weights = {"a": w, "b": w, "c": w, "filters": w.T.reshape(128, 2, 2, 32).transpose(0, 3, 1, 2)}
-    run = Compiled(model, x.shape, images.shape, weights=weights, quantize=format)
+    run = Compiled(model, x.shape, images.shape, weights=weights, quantize=evenly(format))
     y, z, filtered = run(x, images)
     small = dequantized(w, format)
     assert_close(y, x @ small @ small, 1e-5)
@@ -142,7 +150,9 @@ def test_a_tied_table_stays_16_bit_beside_the_head(format, activations):
     # Every group of 32 has the 16 levels that int4 holds exactly.
     levels = np.random.default_rng(0).permuted(np.tile(np.arange(-8, 8), (1024, 1)), axis=1)
     table = levels.reshape(128, 128).astype(DType.bfloat16.dtype)
-    run = Compiled(model, TensorType("int64", [2]), weights={"table": table}, quantize=format)
+    run = Compiled(
+        model, TensorType("int64", [2]), weights={"table": table}, quantize=evenly(format)
+    )
     wide = table.astype(np.float32)
     expected = wide[[3, 7]] @ dequantized(wide.T, format or "bfloat16")
     assert_close(run(np.array([3, 7]))[0], expected, 1e-5 if activations == "float32" else 2**-8)
@@ -157,7 +167,7 @@ def test_joining_the_weights_of_one_operand_changes_no_result(format):
         "v": normal(40, 96),
         "kept": normal(64, 96),
     }
-    request = Quantization(format, skip=["kept"])
+    request = evenly(format, skip=["kept"])
 
     def model(*xs):
         pairs = zip(xs * 4, weights.items(), strict=False)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import ml_dtypes
 
-from stagec.compiler.passes import grouped
+from stagec.compiler.passes import dots, grouped
 from stagec.compiler.passes.activations import (
     Rounded,
     group_size_for,
@@ -17,7 +17,9 @@ from stagec.compiler.passes.activations import (
     stored_as,
     to_codes,
 )
+from stagec.compiler.passes.blocks import MOST_JOINED, block_matmul, side_by_side
 from stagec.compiler.passes.dots import by_dot_products
+from stagec.compiler.passes.mixing_bits import Mix
 from stagec.compiler.passes.packing import (
     Asserted,
     PackedWeight,
@@ -41,8 +43,7 @@ from stagec.runtime.target import CpuTarget, GpuTarget, Target
 #: A deeper sum of products of two codes might not fit in 32 bits.
 _MOST_INTEGER_DEPTH = DType.int32.highest // (INT8_MAX + 1) ** 2
 _WORD_BYTES = 4
-#: Up to this many matrices with the same left operand are multiplied as one.
-_MOST_JOINED = 4
+_USUAL_GROUP = 32
 #: Below this, neither the range of a group nor its bfloat16 offset overflows.
 _INT4_LIMIT = 2.0**126
 
@@ -126,7 +127,7 @@ def outruns_winograd(quantization: Quantization | None, target: Target) -> bool:
     """Whether convolutions are faster as integers than with Winograd's fewer float32 products."""
     if quantization is None or not quantization.activations or quantization.format != "int8":
         return False
-    return grouped.instruction_for(target, "int8") not in (None, "pmaddwd")
+    return dots.instruction_for(target, DType.int8, DType.int8) not in (None, "pmaddwd")
 
 
 def is_worth_quantizing(matmul: Node) -> bool:
@@ -142,25 +143,34 @@ def _is_large(matmul: Node) -> bool:
 
 
 def quantized_matmuls(
-    left: Term, rights: Sequence[Term], request: Quantization, target: Target
+    left: Term, rights: Sequence[Term], request: Quantization, target: Target, mix: Mix
 ) -> list[Term]:
     """`left @ right` for each of `rights`, which are stored as requested.
 
-    A product with 8 or 4 bits takes so little time that the cost of launching it matters. So the
+    A product with 8 or 4 bits takes so little time that the cost of launching it matters. So like
     matrices are joined side by side, and multiplied in one launch.
     """
-    rights = [_within_range(right, request.format) for right in rights]
-    kinds = {(right.dtype, right.shape[:-1]) for right in rights}
-    if request.format not in ("int8", "int4") or len(kinds) > 1 or len(rights) > _MOST_JOINED:
-        return [_multiply(left, right, request, target) for right in rights]
-    joined = left.make(ops.Concat(rights[0].rank - 1), *rights)
-    product = _multiply(left, joined, request, target)
-    parts, start, leading = [], 0, product.shape[:-1]
-    for columns in (int(right.shape[-1]) for right in rights):
-        starts, steps = (*[0] * len(leading), start), (1,) * product.rank
-        parts.append(product.apply(ops.Slice(starts, (*leading, columns), steps)))
-        start += columns
-    return parts
+    alike: dict[tuple[str | None, object], list[int]] = {}
+    may_join = request.format in ("int8", "int4") and len(rights) <= MOST_JOINED
+    for position, right in enumerate(rights):
+        format = mix.formats.get((int(right.shape[-2]), int(right.shape[-1])))
+        kind = (right.dtype, right.shape[:-1]) if may_join else position
+        alike.setdefault((format, kind), []).append(position)
+    products: dict[int, Term] = {}
+    for (format, _), positions in alike.items():
+        first, *others = parts = [_within_range(rights[i], request.format) for i in positions]
+        joined = first.apply(ops.Concat(first.rank - 1), *others)
+        product = _multiply(left, joined, request, target, format)
+        columns = [int(part.shape[-1]) for part in parts]
+        products.update(zip(positions, side_by_side(product, columns), strict=True))
+    return [products[position] for position in range(len(rights))]
+
+
+def quantized_rows(table: Term, indices: Term, format: str, target: Target) -> Term:
+    """`table[indices]` in float32. The table is stored as a head that is tied to it would be."""
+    count, depth = map(int, table.shape)
+    panels = _fitted(_within_range(table.transpose(), "int4"), format, target)
+    return indices.apply(ops.BlockLookup(format, depth, count), panels)
 
 
 def quantized_weight(right: Term, request: Quantization, target: Target) -> PackedWeight:
@@ -168,20 +178,33 @@ def quantized_weight(right: Term, request: Quantization, target: Target) -> Pack
     return _stored(_within_range(right, request.format), request, target)
 
 
-def _multiply(left: Term, right: Term, request: Quantization, target: Target) -> Term:
+def _fitted(right: Term, format: str, target: Target) -> Term:
+    assert isinstance(target, CpuTarget)
+    return right.widen().apply(ops.FitBlocks(format, target.lanes(DType.float32)))
+
+
+def _multiply(
+    left: Term, right: Term, request: Quantization, target: Target, format: str | None
+) -> Term:
+    """`format` is the block format of `right`, if it gets one."""
+
+    def product(rows: Term, rounds: bool) -> Term:
+        if format is None:
+            return (_by_groups if rounds else _in_float32)(rows, right, request, target)
+        assert isinstance(target, CpuTarget)
+        panels = _fitted(right, format, target)
+        return block_matmul(rows, panels, format, int(right.shape[-1]), rounds, target)
+
     left = left.reshape(*left.shape[:-1], right.shape[-2])
-    if not request.activations:
-        return _in_float32(left, right, request, target)
-    images = rounded_images(left)
+    images = rounded_images(left) if request.activations else None
     if images is None:
-        return _by_groups(left, right, request, target)
+        return product(left, request.activations)
     if request.format == "int8" and _suits_dot_products(left):
         codes, scales = _int8_weights(right)
         sums = by_dot_products(stored_as(images.codes, DType.int8), codes, True, target)
         if sums is not None:
             return sums.cast(DType.float32) * scales * images.scales
-    rows = stored_as(images.codes, DType.float32)
-    return _in_float32(rows, right, request, target) * images.scales
+    return product(stored_as(images.codes, DType.float32), False) * images.scales
 
 
 def _suits_dot_products(windows: Term) -> bool:
@@ -196,15 +219,13 @@ def _suits_dot_products(windows: Term) -> bool:
 def _by_groups(left: Term, right: Term, request: Quantization, target: Target) -> Term:
     """The product with `left` rounded in groups: as integers, if the target has an instruction."""
     depth, columns = map(int, right.shape[-2:])
-    size = request.group_size or group_size_for(depth)
-    instruction = grouped.instruction_for(target, request.format)
-    if instruction is None:
+    size = group_size_for(depth) if request.format == "int8" else _int4_group_size(request)
+    instruction = dots.instruction_for(target, DType.int8, DType.int8)
+    if instruction is None or request.format != "int8":
         return _in_float32(rounded_in_groups(left, size), right, request, target)
     assert isinstance(target, CpuTarget)
     op = ops.GroupedMatMul(columns, size, instruction)
     words = left.apply(op.rounding)
-    if request.format == "int4":
-        return words.apply(op, grouped.int4_panels(_int4_words(right, size, target), op))
     codes, scales = _int8_weights(right)
     return words.apply(op, grouped.int8_panels(codes, op, target)) * scales
 
@@ -221,14 +242,19 @@ def _int8_weights(right: Term) -> Rounded:
 
 
 def _stored(right: Term, request: Quantization, target: Target) -> PackedWeight:
-    if request.group_size is not None:
-        op = ops.Int4MatMul(int(right.shape[-1]), request.group_size)
-        return PackedWeight(op, _int4_words(right, request.group_size, target))
+    if request.format == "int4":
+        op = ops.Int4MatMul(int(right.shape[-1]), _int4_group_size(request))
+        return PackedWeight(op, _int4_words(right, op.group_size, target))
     if request.format == "int8":
         codes, scales = _int8_weights(right)
         return packed_weight(codes, DType.float32, target)._replace(scales=scales)
     narrow = right if right.dtype.is_half else right.cast(DType[request.format])
     return packed_weight(narrow, DType.float32, target)
+
+
+def _int4_group_size(request: Quantization) -> int:
+    """A GPU and a recurrent layer have four bits in every matrix."""
+    return request.group_size or _USUAL_GROUP
 
 
 def _int4_words(right: Term, group_size: int, target: Target) -> Term:

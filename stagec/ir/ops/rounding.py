@@ -12,7 +12,6 @@ from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.op import Op
-from stagec.ir.ops.int4 import TOP_CODE
 from stagec.ir.ops.linalg import MatMul
 from stagec.ir.ops.scheduled import Packed
 from stagec.ir.rules import Rules, float_dtype
@@ -21,33 +20,31 @@ from stagec.ir.types import ShapedType, TensorType
 INT8_MAX = 127
 #: A group fills whole vectors on every CPU.
 GROUP_UNIT = 16
-#: The words that follow the codes of a group of activations, or the vectors after those of int4.
+#: The words that follow the codes of a group of activations.
 GROUP_TAIL = 2
 #: What `vpdpbusd`, which takes no signed weights, finds added to each of 8 bits.
 UNSIGNED_SHIFT = 128
 #: The terms that each instruction adds in one step.
-STEP_TERMS = {"pmaddwd": 2, "pmaddubsw": 4, "vpdpbusd": 4, "sdot": 4}
-#: The dtypes of the panels that each takes. Those of 4-bit weights are int32.
-_PANEL_DTYPES = {
-    "pmaddwd": {DType.int8},
-    "pmaddubsw": {DType.int32},
-    "vpdpbusd": {DType.uint8, DType.int32},
-    "sdot": {DType.int8, DType.int32},
-}
+STEP_TERMS = {"pmaddwd": 2, "vpdpbusd": 4, "sdot": 4}
+#: The dtype of the panels that each takes.
+_PANEL_DTYPES = {"pmaddwd": DType.int8, "vpdpbusd": DType.uint8, "sdot": DType.int8}
 
 
 class RoundGroups(Op):
     """The rows of `x` as words, each of which holds `terms` codes of -127 to 127.
 
     Each `group_size` elements share a scale, which is their largest magnitude over 127, or NaN if
-    that is not finite. Zeros fill up the last group.
+    that is not finite. Zeros fill up the last group. If it `is_paired`, a group's last word has two
+    sums of 16 bits: that of the first two codes of each word, and then that of the other two.
     """
 
     mnemonic = "round_groups"
     is_internal = True
     is_sequential = True
+    optional_attributes = ("is_paired",)
     group_size: int
     terms: int
+    is_paired: bool = False
 
     @property
     def group_words(self) -> int:
@@ -78,6 +75,9 @@ class RoundGroups(Op):
             ratios = groups / np.where(scales > 0, scales, 1)
         codes = np.rint(np.fmax(np.fmin(ratios, INT8_MAX), -INT8_MAX)).astype(self.code_dtype.dtype)
         sums = codes.sum(-1, np.int32, keepdims=True)
+        if self.is_paired:
+            pairs = codes.reshape(*leading, count, self.group_size // 4, 2, 2)
+            sums = pairs.sum((-3, -1), np.int16).view(np.int32)
         words = np.concatenate([codes.view(np.int32), scales.view(np.int32), sums], -1)
         return words.reshape(*leading, count * self.group_words)
 
@@ -85,11 +85,8 @@ class RoundGroups(Op):
 class GroupedMatMul(Packed):
     """A float32 product of the `words` of a `RoundGroups` with a matrix of `columns` columns.
 
-    The `instruction` sums the products of each group as integers. Panels of 8-bit weights are those
-    of a `DotMatMul`. Those of 4-bit weights are int32, `[..., panels, vectors, lanes]`, and have
-    `2 * lanes` columns. Byte `t` of a vector's lane `i` has the term `t` of a step: for column `i`
-    in its low nibble, and for column `lanes + i` in its high one. Two more vectors end each group,
-    with the scale and the offset of each column, as for an `Int4MatMul`.
+    The `instruction` sums the products of each group as integers. The panels hold 8-bit weights,
+    and are those of a `DotMatMul`.
     """
 
     mnemonic = "grouped_matmul"
@@ -105,14 +102,12 @@ class GroupedMatMul(Packed):
     def panel_shape(self, panels: ShapedType) -> tuple[int, int]:
         """The rows of a panel for each group, and the columns of a panel."""
         rounding, row = self.rounding, int(panels.shape[-1])
-        if panels.dtype is DType.int32:
-            return rounding.group_words, 2 * row
         return rounding.group_words - GROUP_TAIL, row // rounding.terms
 
     def infer(self, rules: Rules, words: TensorType, panels: TensorType) -> TensorType:
         if self.instruction not in STEP_TERMS:
             raise InvalidValueError(f"the instructions are {', '.join(STEP_TERMS)}")
-        if words.dtype is not DType.int32 or panels.dtype not in _PANEL_DTYPES[self.instruction]:
+        if words.dtype is not DType.int32 or panels.dtype is not _PANEL_DTYPES[self.instruction]:
             raise InvalidTypeError(f"{self.instruction} takes no {words.dtype} with {panels.dtype}")
         if panels.rank < 3 or not panels.is_static or panels.shape[-1] % self.rounding.terms:
             raise ShapeError("the panels need three axes or more of fixed sizes, and whole steps")
@@ -130,24 +125,13 @@ class GroupedMatMul(Packed):
         groups = np.ascontiguousarray(words).reshape(*leading, count, rounding.group_words)
         codes = groups[..., :-GROUP_TAIL].view(rounding.code_dtype.dtype)
         left = codes * groups[..., -GROUP_TAIL, None].view(np.float32).astype(np.float64)
-        steps = self._int4_steps(panels) if panels.dtype == np.int32 else self._int8_steps(panels)
-        depth = count * self.group_size
+        steps, depth = self._steps(panels), count * self.group_size
         right = np.moveaxis(steps, (-3, -1), (-4, -3)).reshape(*panels.shape[:-3], depth, -1)
         product = MatMul(DType.float32)
         return product.evaluate(left.reshape(*leading, depth), right[..., : self.columns])
 
-    def _int8_steps(self, panels: Array) -> Array:
+    def _steps(self, panels: Array) -> Array:
         """The weights as `[..., panels, steps, columns, terms]`."""
         shift = UNSIGNED_SHIFT if panels.dtype == np.uint8 else 0
         weights: Array = panels.astype(int) - shift
         return weights.reshape(*panels.shape[:-1], -1, self.rounding.terms)
-
-    def _int4_steps(self, panels: Array) -> Array:
-        *leading, _, lanes = panels.shape
-        groups = panels.view(np.uint32).reshape(*leading, -1, self.rounding.group_words, lanes)
-        pairs = groups[..., :-GROUP_TAIL, :, None] >> np.arange(0, 32, 8, dtype=np.uint32)
-        codes = np.concatenate([pairs, pairs >> 4], -2) & TOP_CODE
-        grid = groups[..., -GROUP_TAIL:, :].reshape(*groups.shape[:-2], 1, 2 * lanes, 1)
-        scales, offsets = (grid >> 16 << 16).view(np.float32), (grid << 16).view(np.float32)
-        weights: Array = (codes * scales + offsets).reshape(*leading, -1, *codes.shape[-2:])
-        return weights

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from stagec.errors import ArtifactError, StagecError
+from stagec.ir.block_formats import split_source
 from stagec.ir.dtypes import Array
 from stagec.ir.quantization import Quantization
 from stagec.ir.types import HOST, ShapedType, TensorType
@@ -114,6 +115,8 @@ def _check_sources(program: Program, declared: Mapping[str, ShapedType]) -> None
     for item in program.stored:
         for source in item.sources:
             if isinstance(source, str) and source not in declared:
+                if item.recipe is not None and split_source(source)[0] in declared:
+                    continue
                 raise ArtifactError(f"the weight {source!r} is used, but not declared")
             size = len(source) if isinstance(source, bytes) else declared[source].nbytes
             if item.recipe is None and item.nbytes != size:

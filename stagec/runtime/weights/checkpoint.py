@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
 
 from stagec.errors import InvalidTypeError, WeightError
 from stagec.ir.dtypes import Array, DType
 from stagec.runtime.arrays.memory import allocating
+from stagec.runtime.weights.block_array import BlockArray
 
 T = TypeVar("T")
 
@@ -38,14 +41,15 @@ class Unread(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def read(self) -> Array: ...
+    def read(self) -> Array | BlockArray: ...
 
 
-class Checkpoint(LazyMapping[Array]):
+class Checkpoint(LazyMapping[Any]):
     """What `load_weights` gives: a read-only mapping from names to NumPy arrays.
 
     Each lookup reads one array into a read-only copy, and binding maps one at a time. So neither an
-    array nor a compiled function is a view of the file.
+    array nor a compiled function is a view of the file. A quantized tensor of a GGUF file is a
+    `BlockArray`.
     """
 
     def __init__(self, stored: Mapping[str, Unread], files: Iterable[Path] = ()) -> None:
@@ -55,11 +59,12 @@ class Checkpoint(LazyMapping[Array]):
         self.stored = stored
         self._files = [file.absolute() for file in files]
 
-    def __getitem__(self, name: str) -> Array:
+    def __getitem__(self, name: str) -> Any:
         view = self.stored[name].read()  # It would follow any later write to the file.
         with allocating(view.nbytes, f"weight {name!r}"):
             array = view.copy()
-        array.flags.writeable = False
+        if isinstance(array, np.ndarray):
+            array.flags.writeable = False
         return array
 
     def __repr__(self) -> str:

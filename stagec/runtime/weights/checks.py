@@ -8,16 +8,18 @@ import hashlib
 import weakref
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from stagec.errors import InvalidTypeError, OutOfMemoryError, StagecError, WeightError
+from stagec.ir.block_formats import GGUF_FORMATS, split_source
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType, format_shape
 from stagec.runtime.arrays.host import dense
 from stagec.runtime.arrays.memory import allocating
 from stagec.runtime.arrays.placement import Memory, memory_in, on_host
+from stagec.runtime.weights.block_array import BlockArray
 from stagec.runtime.weights.checkpoint import Checkpoint, LazyMapping, Unread
 
 #: How many neighbours on each side are compared, over all the missing names together.
@@ -45,14 +47,15 @@ def check_weights(
     missing = [name for name in declared if name not in given]
     unused = (name for name in given if isinstance(name, str) and name not in declared)
     suggestions = near_misses(missing, unused) if missing else {}
-    problems = []
+    problems, formats = [], {}
     for name, wanted in declared.items():
         if name in suggestions:
             similar = " or ".join(map(repr, suggestions[name]))
             hint = f"; did you mean {similar}?" if similar else ""
             problems.append(f"{name!r} ({wanted}) is missing{hint}")
-        elif problem := _find_mismatch(name, wanted, given):
-            problems.append(problem)
+            continue
+        problem, formats[name] = _inspect(name, wanted, given)
+        problems += [problem] if problem else []
     unwanted = sorted(name for name in omitted if name in given and name not in declared)
     problems += [
         f"{name!r} is given, but its layer was made without one, as by bias=False; make the layer "
@@ -63,7 +66,14 @@ def check_weights(
         count = len(declared) + len(unwanted)
         heading = f"{len(problems)} of the program's {count} weights cannot be bound:"
         raise WeightError("\n  ".join([heading, *problems]))
-    return _CheckedWeights(declared, given)
+    return _CheckedWeights(declared, given, formats)
+
+
+def block_formats(weights: Mapping[str, Array] | None) -> tuple[tuple[str, str], ...]:
+    """Each of the checked `weights` that has a block format which kernels read, with its name."""
+    if not isinstance(weights, _CheckedWeights):
+        return ()
+    return tuple((name, format) for name, format in weights.formats.items() if format)
 
 
 def origin_of(weights: Mapping[str, Array]) -> Mapping[str, object]:
@@ -79,24 +89,31 @@ def origin_of(weights: Mapping[str, Array]) -> Mapping[str, object]:
     return alive
 
 
-def _find_mismatch(name: str, wanted: TensorType, given: Mapping[str, object]) -> str | None:
-    if isinstance(given, Checkpoint):
-        return _compare(name, wanted, given.stored[name])
+def _inspect(
+    name: str, wanted: TensorType, given: Mapping[str, object]
+) -> tuple[str | None, str | None]:
+    """What is wrong with a weight, if anything, and its block format, if kernels read that."""
     try:
-        return _compare(name, wanted, _memory_of(name, given[name]))
+        found = given.stored[name] if isinstance(given, Checkpoint) else given[name]
+        if not isinstance(given, Checkpoint) and not isinstance(found, BlockArray):
+            found = _memory_of(name, found)
     except OutOfMemoryError:
         raise
     except StagecError as error:
-        return error.message
+        return error.message, None
+    format = getattr(found, "block_format", None)
+    return _compare(name, wanted, cast(Unread, found)), format if format in GGUF_FORMATS else None
 
 
-def _compare(name: str, wanted: TensorType, found: Memory | Unread) -> str | None:
+def _compare(name: str, wanted: TensorType, found: Memory | Unread | BlockArray) -> str | None:
     if found.shape == wanted.shape and found.dtype is wanted.dtype.dtype:
         return None  # NumPy takes far longer to name a dtype than to compare it.
     dtype = getattr(found.dtype, "name", found.dtype)
     if found.shape == wanted.shape and dtype == wanted.dtype.name:
         return None
-    return f"{name!r} is declared as {wanted}, but is {dtype}{format_shape(found.shape)}"
+    format = getattr(found, "block_format", None)
+    held = f" in {format}" if format else ""
+    return f"{name!r} is declared as {wanted}, but is {dtype}{format_shape(found.shape)}{held}"
 
 
 def as_array(name: str, value: object) -> Array:
@@ -105,8 +122,8 @@ def as_array(name: str, value: object) -> Array:
 
 
 def _memory_of(name: str, value: Any) -> Memory:
-    if type(value) is np.ndarray:
-        return value
+    if type(value) in (np.ndarray, BlockArray):
+        return np.asarray(value)
     # PyTorch exports a parameter's memory only once it is detached from autograd.
     if getattr(value, "requires_grad", False) and hasattr(value, "detach"):
         value = value.detach()
@@ -118,20 +135,42 @@ def _memory_of(name: str, value: Any) -> Memory:
 
 
 class _CheckedWeights(LazyMapping[Array]):
-    """Native-endian arrays of the declared types. It keeps none, so a file's pages can go."""
+    """Native-endian arrays of the declared types. It keeps none, so a file's pages can go.
 
-    def __init__(self, declared: Mapping[str, TensorType], given: Mapping[str, object]) -> None:
+    Under the name that `source_of_blocks` gives, it has the bytes of a weight in that format.
+    """
+
+    def __init__(
+        self,
+        declared: Mapping[str, TensorType],
+        given: Mapping[str, object],
+        formats: Mapping[str, str | None],
+    ) -> None:
         super().__init__(declared)
-        self._declared, self.given = declared, given
+        self._declared, self.given, self.formats = declared, given, formats
         self._stored = given.stored if isinstance(given, Checkpoint) else None
 
-    def __getitem__(self, name: str) -> Array:
+    def __getitem__(self, source: str) -> Array:
+        name, format = (source, None) if source in self._declared else split_source(source)
         wanted, stored = self._declared[name], self._stored
-        array = as_array(name, self.given[name] if stored is None else stored[name].read())
+        weight = self.given[name] if stored is None else stored[name].read()
+        array = as_array(name, weight) if format is None else _in_format(name, weight, format)
         # Kernels trust the type, and a mapping need not give the same value twice.
         if problem := _compare(name, wanted, array):
             raise WeightError(problem)
+        if isinstance(array, BlockArray):
+            return array.blocks
         return array.astype(wanted.dtype.dtype, copy=False)
+
+
+def _in_format(name: str, weight: object, format: str) -> BlockArray:
+    if not isinstance(weight, BlockArray) or weight.block_format != format:
+        found = weight.block_format if isinstance(weight, BlockArray) else "no block format"
+        raise WeightError(
+            f"the program was compiled for weight {name!r} in {format}, but it is given in "
+            f"{found}; compile the program with these weights"
+        )
+    return weight
 
 
 def near_misses(missing: Collection[str], available: Iterable[str]) -> dict[str, list[str]]:
@@ -188,7 +227,9 @@ class _Copied(LazyMapping[object]):
         return self._source[name]
 
 
-def _copy(name: str, weight: object) -> Array:
+def _copy(name: str, weight: object) -> Array | BlockArray:
+    if isinstance(weight, BlockArray):  # Nothing can write to it.
+        return weight
     if hasattr(weight, "_frozen_memory"):  # A tensor copies its memory only before a write.
         frozen: Array = weight._frozen_memory()
         return frozen
@@ -207,9 +248,11 @@ class _Verified(LazyMapping[object]):
         self._source = source
         self._digests: dict[str, bytes] = {}
 
-    def __getitem__(self, name: str) -> Array:
-        array = as_array(name, self._source[name])
-        digest = hashlib.sha256(dense(array).reshape(-1).view(np.uint8).data).digest()
+    def __getitem__(self, name: str) -> Array | BlockArray:
+        weight = self._source[name]
+        array = weight if isinstance(weight, BlockArray) else as_array(name, weight)
+        bits = array.blocks if isinstance(array, BlockArray) else array
+        digest = hashlib.sha256(dense(bits).reshape(-1).view(np.uint8).data).digest()
         if self._digests.setdefault(name, digest) != digest:
             raise WeightError(
                 f"weight {name!r} has changed in its {type(self._source).__name__} since that was "

@@ -11,7 +11,7 @@ from stagec.errors import InvalidTypeError, WeightError
 from stagec.runtime.arrays.memory import read_whole
 from stagec.runtime.weights import readers
 from stagec.runtime.weights.checkpoint import Checkpoint
-from stagec.runtime.weights.readers import StoredArray, WeightFile
+from stagec.runtime.weights.readers import SPLIT_COUNT, SPLIT_TENSORS, StoredArray, WeightFile
 from stagec.support.files import reason_of
 from stagec.support.formats import Format, check_input, format_by_content, format_by_name
 
@@ -19,13 +19,14 @@ _READERS = {
     Format.SAFETENSORS: readers.open_safetensors,
     Format.PYTORCH: readers.open_torch,
     Format.NPZ: readers.open_npz,
+    Format.GGUF: readers.open_gguf,
 }
 _INDEX = ".index.json"
 #: The usual name of a whole model, and the suffixes of its kind. The first kind found counts.
 _KINDS = (
     ("model.safetensors", (".safetensors",)),
     ("pytorch_model.bin", (".bin", ".pt", ".pth", ".ckpt", ".npz")),
-    ("model.gguf", (".gguf",)),  # It is found only so that the error can name it.
+    ("model.gguf", (".gguf",)),
 )
 #: Hidden files, and what a trainer saves beside the weights.
 _NO_WEIGHTS = re.compile(r"\..*|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.\w+")
@@ -41,14 +42,17 @@ def load_weights(path: str | os.PathLike[str]) -> Checkpoint:
     - A file of `torch.save`, such as `pytorch_model.bin`. The weights are its tensors, or those
       under the key "state_dict", "model_state_dict" or "model", and the keys of nested dicts are
       joined by dots. It needs torch 2.6 or later, and a pickle that could run code is refused.
+    - A GGUF file, or any one file of a split model. A quantized tensor is a `BlockArray`, which
+      counts as float32 and keeps its format in matmuls and lookups.
     - A `.json` index, whose `weight_map` lists shards in its own folder. Links are followed.
     - A folder. That means its `model.safetensors`, else its index, else all its `.safetensors`
       files. Without those it means `pytorch_model.bin`, else its index, else all `.bin`, `.pt`,
-      `.pth`, `.ckpt` and `.npz` files, except for a trainer's state.
+      `.pth`, `.ckpt` and `.npz` files, except for a trainer's state. Without those either it
+      means `model.gguf`, else all `.gguf` files.
 
     A tied weight that only the metadata names is found under both names. `WeightError` is raised
-    for an absent shard, a damaged file, a file that has changed since it was opened, GGUF, a Git
-    LFS pointer and a dangling link.
+    for an absent shard, a damaged file, a file that has changed since it was opened, a Git LFS
+    pointer and a dangling link.
     """
     if not isinstance(path, str | os.PathLike):
         raise InvalidTypeError(f"load_weights takes a path, not {type(path).__name__}")
@@ -73,14 +77,16 @@ def _open(path: Path) -> WeightFile:
     _check_file(path, *_READERS)
     if format := format_by_content(path) or format_by_name(path):
         return _READERS.get(format, readers.open_safetensors)(path)
-    raise WeightError(f"{path} is no safetensors, PyTorch or .npz file, or its start is damaged")
+    raise WeightError(
+        f"{path} is no safetensors, GGUF, PyTorch or .npz file, or its start is damaged"
+    )
 
 
 def _load_files(paths: list[Path]) -> Checkpoint:
     stored: dict[str, StoredArray] = {}
     metadata: dict[str, str] = {}
-    for path in paths:
-        file = _open(path)
+    files = _opened(paths)
+    for path, file in files.items():
         metadata |= file.metadata
         for name, array in file.arrays.items():
             if name in stored:
@@ -89,7 +95,26 @@ def _load_files(paths: list[Path]) -> Checkpoint:
                     "give the path of one file, or of an index"
                 )
             stored[name] = array
-    return Checkpoint(stored | _tied(stored, metadata), paths)
+    count = metadata.get(SPLIT_TENSORS, "")
+    if count.isdecimal() and int(count) > len(stored):
+        raise WeightError(f"{paths[0]} is a part of a model of {count} tensors, not {len(stored)}")
+    return Checkpoint(stored | _tied(stored, metadata), files)
+
+
+def _opened(paths: list[Path]) -> dict[Path, WeightFile]:
+    """The files at `paths`. A part of a split GGUF model brings all the others."""
+    files = {path: _open(path) for path in paths}
+    for path in paths:
+        count = files[path].metadata.get(SPLIT_COUNT, "")
+        if count.isdecimal() and int(count) > 1:
+            parts = _siblings(path)
+            if len(parts) != int(count):
+                raise WeightError(
+                    f"{path} is one of {count} parts of a model, which must lie together under "
+                    f"names like model-00001-of-{count:0>5}.gguf"
+                )
+            files = {part: files.get(part) or _open(part) for part in parts} | files
+    return files
 
 
 def _load_index(index: Path) -> Checkpoint:
@@ -148,28 +173,27 @@ def _weight_files(folder: Path) -> list[Path]:
             raise WeightError(f"{folder} holds several indexes ({names}); give the path of one")
         if files := indexes or _ending_in(paths, suffixes):
             for file in files:
-                _check_siblings(file)
+                _siblings(file)
             return files
-    raise WeightError(f"{folder} holds no .safetensors file, and no .bin, .pt or .npz file")
+    raise WeightError(f"{folder} holds no .safetensors file, and no .bin, .pt, .npz or .gguf file")
 
 
 def _ending_in(paths: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
     return [p for p in paths if p.name.lower().endswith(suffixes) and not os.path.isdir(p)]
 
 
-def _check_siblings(shard: Path) -> None:
-    """A file named like `x-00001-of-00003.safetensors` promises two more."""
+def _siblings(shard: Path) -> list[Path]:
+    """A file named like `x-00001-of-00003.safetensors` promises two more. Gives all three."""
     match = _NUMBERED_SHARD.fullmatch(shard.name)
     if match is None:
-        return
+        return [shard]
     stem, digits, ending, count = match.groups()
 
     def numbered(number: int) -> str:
         return f"{stem}-{str(number).zfill(len(digits))}{ending}"
 
     first = 0 if (shard.parent / numbered(0)).exists() else 1
-    for number in range(first, first + int(count)):
-        _require_shard(shard.parent, numbered(number))
+    return [_require_shard(shard.parent, numbered(n)) for n in range(first, first + int(count))]
 
 
 def _require_shard(folder: Path, name: str) -> Path:

@@ -23,6 +23,7 @@ from stagec.errors import MissingPackageError, StagecError, WeightError
 from stagec.ir.dtypes import Array, DType
 from stagec.runtime.arrays.host import array_of_bytes, dense
 from stagec.runtime.arrays.memory import allocating
+from stagec.runtime.weights.block_array import BlockArray
 from stagec.support.process import importing
 
 # One system call maps all the pages, which is much faster than a fault for each.
@@ -87,17 +88,23 @@ class StoredArray(NamedTuple):
     dtype: DType | str
     shape: tuple[int, ...]
     load: Callable[[], Array]
+    #: The name of its format in GGUF, if its bits are blocks of codes.
+    block_format: str | None = None
 
     def __repr__(self) -> str:
         return f"<stored {self.dtype}{list(self.shape)}>"
 
-    def read(self) -> Array:
+    def read(self) -> Array | BlockArray:
         """A read-only array, which may be a view of the file."""
         weight = f"weight {self.name!r} in {self.file.path}"
         if isinstance(self.dtype, str):
             raise WeightError(f"{weight} has the unsupported dtype {self.dtype}")
         self.file.check_unchanged()
         data = dense(self.load()).reshape(-1).view(np.uint8).data
+        if self.block_format is not None:
+            row_bytes = data.nbytes // max(math.prod(self.shape[:-1]), 1)
+            blocks = np.frombuffer(data, np.uint8).reshape(*self.shape[:-1], row_bytes)
+            return BlockArray(self.block_format, blocks, self.shape[-1])
         try:
             return array_of_bytes(data, self.dtype, self.shape)
         except ValueError as error:
@@ -148,6 +155,21 @@ def open_safetensors(path: Path) -> WeightFile:
         shape, offsets = tuple(entry["shape"]), entry["data_offsets"]
         arrays[name] = StoredArray(file, name, dtype, shape, partial(load, *offsets))
     return WeightFile(arrays, metadata)
+
+
+#: The notes in which each file of a split GGUF model counts the files and the tensors of all.
+SPLIT_COUNT, SPLIT_TENSORS = "split.count", "split.tensors.count"
+
+
+def open_gguf(path: Path) -> WeightFile:
+    try:
+        with importing:
+            from stagec.runtime.weights import gguf_files
+    except ImportError as error:
+        raise MissingPackageError(
+            f"{path} is a GGUF file, and reading one needs the package gguf; install stagec[gguf]"
+        ) from error
+    return gguf_files.open_gguf(path)
 
 
 def with_bfloat16(array: Array) -> Array:

@@ -40,7 +40,7 @@ def recover_weights(
     return None
 
 
-def _unpack(program: UnboundFunction, packed: Packed) -> dict[str, Array]:
+def _unpack(program: UnboundFunction, packed: Packed) -> Mapping[str, Array]:
     """Moves each element of the block back to the place that packing took it from."""
     zeros = {name: _zeros(type) for name, type in program.weights.items()}
     weights = {name: _zeros(type) for name, type in program.weights.items()}
@@ -56,7 +56,7 @@ def _unpack(program: UnboundFunction, packed: Packed) -> dict[str, Array]:
                 positions = _source_positions(packer, item, name, program.with_snapshots(zeros))
                 is_moved = (positions >= 1) & (positions <= weight.size)
                 weight.reshape(-1)[positions[is_moved] - 1] = elements[is_moved]
-    return weights
+    return check_weights(program.weights, weights)
 
 
 def _source_positions(

@@ -7,7 +7,6 @@ of the product, which stays in the first cache.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 
 from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
@@ -23,13 +22,10 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
 from stagec.ir.ops.rounding import GROUP_TAIL, UNSIGNED_SHIFT
 from stagec.ir.types import ShapedType
-from stagec.runtime.target import CpuTarget, enabled_features
+from stagec.runtime.target import CpuTarget
 
 #: The terms of a block of the depth.
 _BLOCK_TERMS = 768
-#: So many steps of `pmaddubsw` with 4-bit weights fit a sum of 16 bits.
-_MOST_NARROW_STEPS = 8
-_LOW_NIBBLES, _PAIR_OF_ONES = 0x0F0F0F0F, 0x00010001
 
 
 def emit_grouped_matmul(kernel: Kernel, node: Node) -> None:
@@ -41,8 +37,7 @@ class _GroupedMatMul(TiledMatMul):
 
     def _choose_tiling(self) -> Tiling:
         assert isinstance(self.node.op, ops.GroupedMatMul)
-        kind = _Int4Tiling if self.right.dtype is DType.int32 else _Int8Tiling
-        return kind(self.kernel.target, self.rows, self.node.op, self.right.type)
+        return _GroupedTiling(self.kernel.target, self.rows, self.node.op, self.right.type)
 
     def _most_depth(self) -> int:
         assert isinstance(self.node.op, ops.GroupedMatMul)
@@ -86,15 +81,30 @@ class _GroupedTiling(Tiling):
             panels = [start + group * (self.group_rows * self.row_length) for start in starts]
             self._add_group(b, rows, panels, right.stride * count, product)
 
+    def _weights(self, place: Ptr) -> list[Val]:
+        """The vectors that the instruction takes for one row of a panel."""
+        b, size = place.builder, self.row_length * self.lanes // self.width
+        loaded = [(place + i).load(size) for i in range(0, self.row_length, size)]
+        if self.instruction == "pmaddwd":
+            loaded = [weights.to(DType.int16) for weights in loaded]
+        return [b.reinterpret(weights, DType.int32) for weights in loaded]
+
     def _add_group(
         self, b: Builder, rows: list[Ptr], panels: list[Ptr], ahead: Val, product: Matrix
     ) -> None:
         """Adds one group to the product. The next tile's panels are `ahead` of these."""
-        raise NotImplementedError
+        vectors = len(panels) * self.width // self.lanes
+        sums = [self._start(row) for row in rows for _ in range(vectors)]
+        sums = self._sum_steps(range(self.steps), rows, panels, ahead, sums)
+        for i, row in enumerate(rows):
+            floats = (total.to(DType.float32) for total in sums[i * vectors : (i + 1) * vectors])
+            self._add_scaled(row, product.row(b.index(i)), floats)
 
-    def _weights(self, place: Ptr) -> list[Val]:
-        """The vectors that the instruction takes for one row of a panel."""
-        raise NotImplementedError
+    def _start(self, row: Ptr) -> Val:
+        """Where a sum begins, so that the shift of unsigned weights cancels."""
+        if self.stored.is_signed:
+            return row.builder.constant(0, DType.int32, self.lanes)
+        return (row[self.steps + 1] * -UNSIGNED_SHIFT).spread(self.lanes)
 
     def _multiply_add(self, factor: Val, row: Val, sums: Val) -> Val:
         return dots.add_products(self.instruction, row, factor.spread(self.lanes), sums)
@@ -126,80 +136,3 @@ class _GroupedTiling(Tiling):
         for vector, total in enumerate(sums):
             place = line + vector * self.lanes
             place.store(row.builder.fma(total, scale, place.load(self.lanes)))
-
-
-class _Int8Tiling(_GroupedTiling):
-    def _weights(self, place: Ptr) -> list[Val]:
-        b, size = place.builder, self.row_length * self.lanes // self.width
-        loaded = [(place + i).load(size) for i in range(0, self.row_length, size)]
-        if self.instruction == "pmaddwd":
-            loaded = [weights.to(DType.int16) for weights in loaded]
-        return [b.reinterpret(weights, DType.int32) for weights in loaded]
-
-    def _add_group(
-        self, b: Builder, rows: list[Ptr], panels: list[Ptr], ahead: Val, product: Matrix
-    ) -> None:
-        vectors = len(panels) * self.width // self.lanes
-        sums = [self._start(row) for row in rows for _ in range(vectors)]
-        sums = self._sum_steps(range(self.steps), rows, panels, ahead, sums)
-        for i, row in enumerate(rows):
-            floats = (total.to(DType.float32) for total in sums[i * vectors : (i + 1) * vectors])
-            self._add_scaled(row, product.row(b.index(i)), floats)
-
-    def _start(self, row: Ptr) -> Val:
-        """Where a sum begins, so that the shift of unsigned weights cancels."""
-        if self.stored.is_signed:
-            return row.builder.constant(0, DType.int32, self.lanes)
-        return (row[self.steps + 1] * -UNSIGNED_SHIFT).spread(self.lanes)
-
-
-class _Int4Tiling(_GroupedTiling):
-    def _weights(self, place: Ptr) -> list[Val]:
-        words = place.load(self.lanes)
-        return [words & _LOW_NIBBLES, (words >> 4) & _LOW_NIBBLES]
-
-    def _multiply_add(self, factor: Val, row: Val, sums: Val) -> Val:
-        if self.instruction != "pmaddubsw":
-            return super()._multiply_add(factor, row, sums)
-        return sums + _pmaddubsw(row, factor.spread(self.lanes))
-
-    def _add_group(
-        self, b: Builder, rows: list[Ptr], panels: list[Ptr], ahead: Val, product: Matrix
-    ) -> None:
-        """Adds `row's scale * (scale * sum(code * row's code) + offset * sum(row's code))`."""
-        is_narrow = self.instruction == "pmaddubsw"
-        most = _MOST_NARROW_STEPS if is_narrow else self.steps
-        zero = b.constant(0, DType.int32, self.lanes)
-        zero = b.reinterpret(zero, DType.int16) if is_narrow else zero
-        tails = [panel + (self.steps + i) * self.lanes for panel in panels for i in range(2)]
-        for tail in tails[::2]:
-            (tail + ahead).prefetch(2)
-        for first in range(0, self.steps, most):
-            steps = range(first, min(first + most, self.steps))
-            sums = self._sum_steps(steps, rows, panels, ahead, [zero] * (len(rows) * len(tails)))
-            for i, row in enumerate(rows):
-                codes = row[self.steps + 1].spread(self.lanes) if first == 0 else None
-                weighted = map(partial(self._weighted, codes), sums[i * len(tails) :], tails)
-                self._add_scaled(row, product.row(b.index(i)), weighted)
-
-    def _weighted(self, codes: Val | None, total: Val, tail: Ptr) -> Val:
-        """`total` times the weights' scale, and the sum of a row's `codes` times their offset."""
-        b, word = total.builder, tail.load(self.lanes)
-        if total.dtype is DType.int16:
-            zero = b.constant(0, DType.int32, self.lanes)
-            pairs = b.reinterpret(total, DType.int32)
-            total = dots.add_products("pmaddwd", pairs, zero.like(_PAIR_OF_ONES), zero)
-        scale, offset = (x.bitcast(DType.float32) for x in (word & ~0xFFFF, word << 16))
-        scaled = total.to(DType.float32) * scale
-        return scaled if codes is None else b.fma(codes.to(DType.float32), offset, scaled)
-
-
-def _pmaddubsw(unsigned: Val, signed: Val) -> Val:
-    """The 16-bit sum of each two neighboring products of the bytes in these words."""
-    b, (name, feature) = unsigned.builder, dots.INTRINSICS["pmaddubsw"][unsigned.lanes]
-    assert isinstance(b.target, CpuTarget)
-    if feature not in {None, *enabled_features(b.target.features)}:
-        low, high = map(_pmaddubsw, unsigned.halves(), signed.halves())
-        return low.shuffle(high, list(range(2 * low.lanes)))
-    operands = [b.reinterpret(x, DType.int8) for x in (unsigned, signed)]
-    return b.intrinsic(name, operands, DType.int16, 2 * unsigned.lanes)

@@ -178,7 +178,7 @@ def _encode(size: int, lanes: int, b: Builder, group: Ptr, count: Val, words: Pt
     words.fill(0, size * lanes, b.constant(0, DType.int32, lanes))
     with b.loop(0, NIBBLES) as nibble:
         weights = group + nibble * (size * lanes)
-        scale, offset = _fit(b, weights, count, size, lanes)
+        scale, offset = fit_line(b, weights, count, size, lanes)
         both = scale.bitcast(DType.uint32) | (offset.bitcast(DType.uint32) >> 16)
         (words + (nibble + size) * lanes).store(both.bitcast(DType.int32))
         with b.loop(0, end, lanes) as i:
@@ -187,7 +187,7 @@ def _encode(size: int, lanes: int, b: Builder, group: Ptr, count: Val, words: Pt
             word.store(word.load(lanes) | (code << shift))
 
 
-def _fit(b: Builder, weights: Ptr, count: Val, size: int, lanes: int) -> tuple[Val, Val]:
+def fit_line(b: Builder, weights: Ptr, count: Val, size: int, lanes: int) -> tuple[Val, Val]:
     """The scale and the offset. The fit is to weights mapped to [0, 1], so nothing overflows."""
     end, units = count * lanes, b.stack(DType.float32, size * lanes)
 

@@ -40,7 +40,7 @@ def emit_round_groups(kernel: Kernel, node: Node) -> None:
 
         kernel.sweep(depth, width, save)
         operands = row, padded // op.group_size, kernel.address(node.output, (*index, 0))
-        name = f"round_groups_{op.group_size}_{op.terms}"
+        name = f"round_groups_{op.group_size}_{op.terms}_{op.is_paired:d}"
         b.call_routine(name, partial(_round_groups, op, width), *operands)
 
 
@@ -56,7 +56,15 @@ def _round_groups(
             (target.cast(op.code_dtype) + i).store(codes.to(op.code_dtype))
             total += codes.fold(operator.add, width)
         tail = target + (op.group_words - GROUP_TAIL)
-        tail[0], tail[1] = scale.bitcast(DType.int32), total.fold(operator.add)
+        tail[0], tail[1] = scale.bitcast(DType.int32), _last_word(op, total)
+
+
+def _last_word(op: ops.RoundGroups, sums: Val) -> Val:
+    if not op.is_paired:
+        return sums.fold(operator.add)
+    four = sums.fold(operator.add, 4)
+    low, high = (four.lane(i) + four.lane(i + 1) for i in (0, 2))
+    return (low & 0xFFFF) | (high << 16)
 
 
 def _scale_of(vectors: list[Val]) -> Val:

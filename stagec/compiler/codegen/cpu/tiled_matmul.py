@@ -16,7 +16,6 @@ from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.blocking import blocking_for
 from stagec.compiler.codegen.cpu.dot_tilings import dot_tiling
 from stagec.compiler.codegen.cpu.grid import NEEDED_TASKS, Cut, own_block
-from stagec.compiler.codegen.cpu.int4 import Int4Tiling
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.operands import Operand
 from stagec.compiler.codegen.cpu.rows import Matrix, Rows, Runs
@@ -96,10 +95,6 @@ class TiledMatMul(ProductShape):
         if not self.is_packed:  # The panels are copies, which are widened on the way.
             return Tiling(kernel.target, self.rows, dtype, dtype, panel_width(kernel.target, dtype))
         row = int(self.right.shape[-1])
-        if isinstance(op, ops.Int4MatMul):
-            tiling = Int4Tiling(kernel, self.rows, op.group_size, row, self.blocking.depth)
-            tiling.expands = True
-            return tiling
         if isinstance(op, ops.DotMatMul):
             return dot_tiling(kernel, self.rows, op.instruction, row // op.dot.terms)
         return Tiling(kernel.target, self.rows, dtype, self.right.dtype, row)

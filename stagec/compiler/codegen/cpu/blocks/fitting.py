@@ -53,7 +53,10 @@ def _fit_block(
 ) -> None:
     """`halves` is `[2, span, lanes]`, and is zero after its first `count` rows."""
     with b.loop(0, 2) as half:
-        weights, first = halves + half * (format.span * lanes), Group(format, lanes, block, half * 0)
+        weights, first = (
+            halves + half * (format.span * lanes),
+            Group(format, lanes, block, half * 0),
+        )
         if not format.is_nested:
             scale, offset = fit_line(b, weights, count, format.span, lanes)
             for field, number in ((SCALE, scale), (OFFSET, offset)):
@@ -108,7 +111,9 @@ def _best_multiple(format: BlockFormat, weights: Ptr, unit: Val) -> Val:
 
         def add(i: Val, sums: list[Val]) -> list[Val]:
             xs = [(units + i + j * lanes).load(lanes) for j in range(len(sums))]
-            errors = [b.fma(_nearest_within(x * inverse, -zero, zero - 1), -multiple, x) for x in xs]
+            errors = [
+                b.fma(_nearest_within(x * inverse, -zero, zero - 1), -multiple, x) for x in xs
+            ]
             return [b.fma(x, x, total) for x, total in zip(errors, sums, strict=True)]
 
         even, odd = b.fold(0, size * lanes, [zeros] * 2, add, 2 * lanes, runs=True)

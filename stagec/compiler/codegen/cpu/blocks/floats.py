@@ -14,7 +14,7 @@ from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu.blocks.layout import CHUNK_STEPS, HALVES, OFFSET, SCALE, Group
 from stagec.compiler.codegen.cpu.kernel import Kernel
-from stagec.compiler.codegen.cpu.rows import Matrix
+from stagec.compiler.codegen.cpu.rows import Matrix, Rows
 from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tiling
 from stagec.ir import dims
 from stagec.ir.block_formats import BLOCK_FORMATS, CHUNK, STEP, BlockFormat
@@ -37,7 +37,9 @@ def expand(b: Builder, format: str, lanes: int, depth: Val, panel: Ptr, floats: 
     b.call_routine(f"expand_{format}x{lanes}", body, depth, panel, floats)
 
 
-def _expand(format: BlockFormat, lanes: int, b: Builder, depth: Val, panel: Ptr, floats: Ptr) -> None:
+def _expand(
+    format: BlockFormat, lanes: int, b: Builder, depth: Val, panel: Ptr, floats: Ptr
+) -> None:
     width = 2 * lanes
     with b.loop(0, depth.ceil_divide(format.group_size)) as number:
         group = Group(format, lanes, panel, number)
@@ -89,6 +91,12 @@ class FloatTiling(Tiling):
                     product=Matrix(block.product.start + column, block.product.stride),
                 )
                 super().multiply(b, part)
+
+    def _name_for(self, left: Rows) -> str:
+        return f"expanded_{super()._name_for(left)}"
+
+    def _panels_for(self, height: int) -> int:
+        return 1  # Only one is expanded at a time.
 
     def _multiply_row(self, b: Builder, block: BlockProduct, scratch: Ptr) -> None:
         assert isinstance(block.left, Matrix)

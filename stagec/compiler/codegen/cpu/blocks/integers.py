@@ -101,7 +101,9 @@ class IntegerTiling(Tiling):
         groups, (fewest, most) = block.depth // self.op.group_length, dims.bounds(self.rows)
         count = block.columns.ceil_divide(self.width)
         with b.when(~block.accumulate), b.loop(0, block.rows) as row:
-            block.product.row(row).fill(0, count * self.width, b.constant(0, self.dtype, self.width))
+            block.product.row(row).fill(
+                0, count * self.width, b.constant(0, self.dtype, self.width)
+            )
         if fewest <= 1:
             with b.when(block.rows.eq(1)):
                 operands = groups, count, left.start, block.panels, block.product.start
@@ -186,7 +188,9 @@ class IntegerTiling(Tiling):
         """Adds a group of each of the `rows` to its line of the product."""
         for part in self._parts:
 
-            def add_step(step: Val, words: list[Val], sums: list[Val], part: Part = part) -> list[Val]:
+            def add_step(
+                step: Val, words: list[Val], sums: list[Val], part: Part = part
+            ) -> list[Val]:
                 if part.nibble is not None:
                     words = [(x >> part.nibble) & in_each_byte(4) for x in words]
                 factors, totals = ((row + step)[0].spread(self.lanes) for row in rows), iter(sums)

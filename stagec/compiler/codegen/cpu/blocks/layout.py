@@ -49,7 +49,9 @@ class Group:
         for place, bits, stored, wanted in self._planes(chunk, step * 2 + half):
             words = place.load(self.lanes, constant=True)
             if stored != wanted:
-                words = words >> (stored - wanted) if stored > wanted else words << (wanted - stored)
+                words = (
+                    words >> (stored - wanted) if stored > wanted else words << (wanted - stored)
+                )
             parts.append(words if bits == 8 else words & (in_each_byte(bits) << wanted))
         return reduce(operator.or_, parts).bitcast(DType.int32)
 

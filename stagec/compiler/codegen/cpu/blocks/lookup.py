@@ -21,7 +21,10 @@ def emit_block_lookup(kernel: Kernel, node: Node) -> None:
         index = kernel.unflatten(number, indices.shape)
         column = kernel.elements.position(indices, index, op.columns, None)
         panel = kernel.address(panels, (column // width, 0, 0))
-        row, picked = kernel.address(node.output, (*index, 0)), floats + kernel.value(column % width)
+        row, picked = (
+            kernel.address(node.output, (*index, 0)),
+            floats + kernel.value(column % width),
+        )
         with b.loop(0, op.depth, span) as first:
             count = (op.depth - first).minimum(span)
             block = panel + first // span * (op.blocks.vectors(span) * kernel.width)

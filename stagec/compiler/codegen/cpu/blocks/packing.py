@@ -104,17 +104,21 @@ def emit_pack_blocks(kernel: Kernel, node: Node) -> None:
     op, (rows,) = node.op, node.inputs
     *batch, panel = kernel.split_into_tasks(*node.output.shape[:-2])
     columns = kernel.block(rows.shape[-2], 2 * op.lanes, panel)
+    first_row = kernel.elements.address(rows, (*batch, columns.start, 0))
+    assert first_row is not None
     kernel.builder.call_routine(
         f"pack_{op.format}x{op.lanes}",
         partial(_pack_panel, op),
-        kernel.address(rows, (*batch, columns.start, 0)),
+        kernel.pointer(*first_row),
         kernel.value(columns.length),
         int(rows.shape[-1]),
         kernel.address(node.output, (*batch, panel, 0, 0)),
     )
 
 
-def _pack_panel(op: ops.PackBlocks, b: Builder, rows: Ptr, count: Val, size: Val, panel: Ptr) -> None:
+def _pack_panel(
+    op: ops.PackBlocks, b: Builder, rows: Ptr, count: Val, size: Val, panel: Ptr
+) -> None:
     """There are `count` rows of `size` bytes. The last of them also fills up the panel."""
     (format, block_bytes), source, lanes = GGUF_FORMATS[op.format], _SOURCES[op.format], op.lanes
     words, steps = format.vectors(format.span) * lanes, format.group_size // STEP

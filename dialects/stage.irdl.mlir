@@ -189,6 +189,37 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // The columns at the `indices` of one matrix in `panels`, each as a row of `depth` float32s.
+  //
+  // The indices must have been checked. A negative one counts from the end.
+  irdl.operation @block_lookup {
+    %indices = irdl.base "!builtin.tensor"
+    %panels = irdl.base "!builtin.tensor"
+    irdl.operands(indices: %indices, panels: %panels)
+    %attr.format = irdl.base "#builtin.string"
+    %attr.depth = irdl.base "#builtin.integer"
+    %attr.columns = irdl.base "#builtin.integer"
+    irdl.attributes {"format" = %attr.format, "depth" = %attr.depth, "columns" = %attr.columns}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // A float32 product with `panels` of `columns` columns. The depth is whole groups.
+  //
+  // With an `instruction`, `left` is the words that `rounding` makes, and each group is summed as
+  // integers.
+  irdl.operation @block_matmul {
+    %left = irdl.base "!builtin.tensor"
+    %panels = irdl.base "!builtin.tensor"
+    irdl.operands(left: %left, panels: %panels)
+    %attr.format = irdl.base "#builtin.string"
+    %attr.columns = irdl.base "#builtin.integer"
+    %attr.instruction = irdl.any
+    irdl.attributes {"format" = %attr.format, "columns" = %attr.columns, "instruction" = %attr.instruction}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // `x` stretched to `shape`, as in NumPy.
   irdl.operation @broadcast {
     %x = irdl.base "!builtin.tensor"
@@ -649,6 +680,19 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // Float32 `matrices`, `[..., depth, columns]`, rounded to panels for vectors of `lanes` lanes.
+  //
+  // Each group takes the scale, and the offset, that leave the least error among those it tries.
+  irdl.operation @fit_blocks {
+    %matrices = irdl.base "!builtin.tensor"
+    irdl.operands(matrices: %matrices)
+    %attr.format = irdl.base "#builtin.string"
+    %attr.lanes = irdl.base "#builtin.integer"
+    irdl.attributes {"format" = %attr.format, "lanes" = %attr.lanes}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // The elementwise function of this name.
   irdl.operation @floor {
     %x = irdl.base "!builtin.tensor"
@@ -790,11 +834,8 @@ irdl.dialect @stage {
 
   // A float32 product of the `words` of a `RoundGroups` with a matrix of `columns` columns.
   //
-  // The `instruction` sums the products of each group as integers. Panels of 8-bit weights are those
-  // of a `DotMatMul`. Those of 4-bit weights are int32, `[..., panels, vectors, lanes]`, and have
-  // `2 * lanes` columns. Byte `t` of a vector's lane `i` has the term `t` of a step: for column `i`
-  // in its low nibble, and for column `lanes + i` in its high one. Two more vectors end each group,
-  // with the scale and the offset of each column, as for an `Int4MatMul`.
+  // The `instruction` sums the products of each group as integers. The panels hold 8-bit weights,
+  // and are those of a `DotMatMul`.
   irdl.operation @grouped_matmul {
     %words = irdl.base "!builtin.tensor"
     %panels = irdl.base "!builtin.tensor"
@@ -1125,6 +1166,17 @@ irdl.dialect @stage {
     %x = irdl.base "!builtin.tensor"
     %y = irdl.base "!builtin.tensor"
     irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The `rows` of bytes that a GGUF file has, one for each column, as panels. None is rounded.
+  irdl.operation @pack_blocks {
+    %rows = irdl.base "!builtin.tensor"
+    irdl.operands(rows: %rows)
+    %attr.format = irdl.base "#builtin.string"
+    %attr.lanes = irdl.base "#builtin.integer"
+    irdl.attributes {"format" = %attr.format, "lanes" = %attr.lanes}
     %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)
   }
@@ -1508,12 +1560,14 @@ irdl.dialect @stage {
   // The rows of `x` as words, each of which holds `terms` codes of -127 to 127.
   //
   // Each `group_size` elements share a scale, which is their largest magnitude over 127, or NaN if
-  // that is not finite. Zeros fill up the last group.
+  // that is not finite. Zeros fill up the last group. If it `is_paired`, a group's last word has two
+  // sums of 16 bits: that of the first two codes of each word, and then that of the other two.
   irdl.operation @round_groups {
     %x = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
     %attr.group_size = irdl.base "#builtin.integer"
     %attr.terms = irdl.base "#builtin.integer"
+    // The attribute "is_paired" is optional.
     irdl.attributes {"group_size" = %attr.group_size, "terms" = %attr.terms}
     %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from stagec.compiler import STEP_NAMES
 from stagec.compiler.passes.bfloat16 import round_operands
+from stagec.compiler.passes.blocks import keep_block_weights
 from stagec.compiler.passes.channel_norms import expand_channel_norms
 from stagec.compiler.passes.checks import insert_index_checks, place_size_checks
 from stagec.compiler.passes.contracts import check_input
@@ -80,6 +81,7 @@ def _run(module: Module, target: Target, log: StepLog) -> Executable:
     graph = insert_index_checks(graph)
     log.done("decompose", graph)
 
+    graph = keep_block_weights(graph, dict(module.block_weights), target, module.quantization)
     graph = prepare_weights(graph, target, module.quantization)
     log.done("prepare", graph)
 

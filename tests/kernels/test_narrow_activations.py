@@ -23,10 +23,10 @@ from stagec.support import config
 from tests.kernels.assembly import inner_loops
 from tests.kernels.emulated_dots import emulate
 from tests.kernels.harness import Compiled, assert_close, normal, softmax
-from tests.kernels.test_small_weights import stored_bytes, weight
+from tests.kernels.test_small_weights import evenly, stored_bytes, weight
 from tests.reference import interpret
 
-INT8, INT4, BFLOAT16 = (Quantization(x, activations=True) for x in ("int8", "int4", "bfloat16"))
+INT8, INT4, BFLOAT16 = (evenly(x, activations=True) for x in ("int8", "int4", "bfloat16"))
 _SWEEP = pytest.mark.sweep
 #: An emulated instruction with the vectors of a level. None stands for this CPU's own.
 KINDS = [
@@ -73,7 +73,7 @@ def prepared(function, x, format):
     """The module after the step `prepare`, for AVX2."""
     module, request = (
         compilation.stage(function)(x)._program,
-        Quantization(format, activations=True),
+        evenly(format, activations=True),
     )
     entry = prepare_weights(decompose(module.entry), named_target("x86-64-v3"), request)
     return replace(module, entry=entry, quantization=request)
@@ -214,7 +214,7 @@ def test_each_image_has_a_scale_of_its_own(format, groups, instruction, monkeypa
     run = Compiled(
         lambda x: F.conv2d(x, weight("w", *w.shape), padding=1, groups=groups),
         (Dim("batch"), 12 * groups, 5, 6),
-        weights={"w": w}, quantize=Quantization(format, activations=True),
+        weights={"w": w}, quantize=evenly(format, activations=True),
     )  # fmt: skip
     x = normal(4, 12 * groups, 5, 6)
     x[1], x[2, 3, 2, 2], x[3] = x[1] * 1e6, np.nan, 0
@@ -335,10 +335,9 @@ def test_features_choose_the_instruction_and_it_stays_in_registers(
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("format", ["int8", "int4"])
-def test_the_ops_mean_what_their_kernels_compute(format):
-    w, x = exactly_stored(format, 70, 40), normal(3, 70)
-    module = prepared(lambda x: x @ weight("w", *w.shape), x, format)
+def test_the_ops_mean_what_their_kernels_compute():
+    w, x = exactly_stored("int8", 70, 40), normal(3, 70)
+    module = prepared(lambda x: x @ weight("w", *w.shape), x, "int8")
     assert any(isinstance(node.op, ops.GroupedMatMul) for node in module.entry.nodes)
     unchecked = rewrite(module.entry, lambda _, node: None if node.outputs else [])
     (y,) = interpret(replace(module, entry=unchecked), [x], {"w": w})

@@ -19,6 +19,7 @@ _LAID_OUT = (
     ops.BlockSort,
     ops.ScanBlocks,
     ops.FusedRecurrence,
+    ops.InBlocks,
     ops.Packed,
     ops.QuantizeInt4,
     ops.RoundGroups,

@@ -6,16 +6,20 @@ from collections.abc import Iterator
 from functools import cache
 
 from stagec.compiler.passes.bfloat16 import stored_for_tiles
+from stagec.compiler.passes.blocks import is_lookup
 from stagec.compiler.passes.dots import by_dot_products
+from stagec.compiler.passes.mixing_bits import choose_mix
 from stagec.compiler.passes.packing import Asserted, known_at_binding, packed_matmul
 from stagec.compiler.passes.patterns import behind, is_parameter, nodes_behind
 from stagec.compiler.passes.quantize import (
     find_quantized,
     is_worth_quantizing,
     quantized_matmuls,
+    quantized_rows,
 )
 from stagec.compiler.passes.recurrences import packed_recurrence
 from stagec.compiler.passes.rewrite import Rewriter, copy_node, rewrite
+from stagec.compiler.passes.sink_weights import unwidened
 from stagec.compiler.passes.tables import condense_checks, stored_at_binding, with_safe_indices
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
@@ -55,8 +59,13 @@ def _pack(
     def is_quantized(node: Node, graph: Graph) -> bool:
         return is_packed(node, graph) and node.inputs[1] in quantized and is_worth_quantizing(node)
 
+    mix = choose_mix(entry, quantization, target, is_quantized, quantized)
+
     def rule(rewriter: Rewriter, node: Node) -> Term | None:
         graph = rewriter.old
+        if is_lookup(node) and (table := unwidened(node.inputs[0])) in mix.tables:
+            ids, format = rewriter.term(node.inputs[1]), mix.tables[table]
+            return quantized_rows(rewriter.term(table), ids, format, target).cast(node.output.dtype)
         if isinstance(node.op, ops.FusedRecurrence):
             request = quantization if node.inputs[1] in quantized else None
             return packed_recurrence(node.op, rewriter.operands(node), target, request)
@@ -74,7 +83,7 @@ def _pack(
             sharing = [x for x in readers(graph)[node.inputs[0]] if x.inputs[0] is node.inputs[0]]
             siblings = [x for x in dict.fromkeys(sharing) if is_quantized(x, graph)]
             rights = [rewriter.term(sibling.inputs[1]) for sibling in siblings]
-            made = quantized_matmuls(left, rights, quantization, target)
+            made = quantized_matmuls(left, rights, quantization, target, mix)
             products.update(zip(siblings, made, strict=True))
         return products[node]
 

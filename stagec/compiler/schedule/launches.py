@@ -109,6 +109,10 @@ def _flops(node: Node) -> Size:
         case ops.GroupedMatMul(_, group_size) as op:
             groups = node.inputs[0].shape[-1] // op.rounding.group_words
             return 2 * groups * group_size * node.output.type.size
+        case ops.BlockMatMul() as op:
+            return 2 * op.depth(node.inputs[0].shape[-1]) * node.output.type.size
+        case ops.BlockLookup():
+            return node.output.type.size
         case ops.MatMul() | ops.Packed():
             return 2 * node.inputs[0].shape[-1] * node.output.type.size
         case ops.FusedRecurrence():
@@ -154,6 +158,10 @@ def _unpadded(product: Node) -> Size:
     *batch, _, depth, _ = product.inputs[1].shape
     if isinstance(product.op, ops.PhasedConv):
         return dims.product([*batch, depth, product.op.joined, product.op.filters])
+    if isinstance(product.op, ops.BlockMatMul | ops.BlockLookup):
+        is_lookup = isinstance(product.op, ops.BlockLookup)
+        columns = product.inputs[0].type.size if is_lookup else product.op.columns
+        return dims.product([*batch, depth, columns]) // 2
     if isinstance(product.op, ops.GroupedMatMul):
         panels = product.inputs[1].type
         _, width = product.op.panel_shape(panels)

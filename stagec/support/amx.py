@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import sys
 
-_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+#: The system call `arch_prctl`, its request for a permission, and the state of the tile registers.
+AMX_REQUEST = 158, 0x1023, 18
 
 
 def request_amx() -> bool:
@@ -16,5 +17,4 @@ def request_amx() -> bool:
     """
     if sys.platform != "linux":
         return False
-    arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
-    return bool(ctypes.CDLL(None).syscall(*arguments) == 0)
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_REQUEST)) == 0)

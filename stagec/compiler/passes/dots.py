@@ -10,7 +10,7 @@ from stagec.compiler.passes.packing import Asserted, pack_panels, width_for_colu
 from stagec.compiler.passes.patterns import moves_behind, windows_behind
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Node
+from stagec.ir.graph import Node, Value
 from stagec.ir.op import View
 from stagec.ir.ops.dots import DOTS, PAIRED_LIMIT
 from stagec.ir.ops.terms import Term
@@ -76,11 +76,15 @@ def _for_row_pairs(left: Term, right: Term) -> str | None:
     return None if run % DOTS["sdot"].terms == 0 and run % DOTS[name].terms != 0 else name
 
 
+def small_weights(value: Value) -> list[Value]:
+    """The weights that are marked as small, and of which `value` has only elements and zeros."""
+    moves = moves_behind(value, View, ops.Pad)[1]
+    return [move.output for move in moves if isinstance(move.op, ops.SmallWeight)]
+
+
 def _are_small(right: Term) -> Term | None:
     """If `right` holds only zeros and a weight that is marked as small: whether that is true."""
-    moves = moves_behind(right.value, View, ops.Pad)[1]
-    marked = [move.output for move in moves if isinstance(move.op, ops.SmallWeight)]
-    if not marked:
+    if not (marked := small_weights(right.value)):
         return None
     weight = Term(right.emit, marked[-1]).reshape(marked[-1].type.size)
     return ((weight >= -PAIRED_LIMIT) & (weight <= PAIRED_LIMIT)).reduce("min", 0)

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from typing import ClassVar
 
-from stagec.errors import InvalidTypeError
+import numpy as np
+
+from stagec.errors import InvalidTypeError, ShapeError
 from stagec.ir import dims
-from stagec.ir.dtypes import DType
+from stagec.ir.dtypes import Array, DType
 from stagec.ir.ops.convolution import Filtering, to_channels_last
 from stagec.ir.ops.indexing import Pad
 from stagec.ir.ops.linalg import MatMul
+from stagec.ir.ops.scheduled import Packed
 from stagec.ir.ops.terms import Term
-from stagec.ir.ops.views import Windows
+from stagec.ir.ops.views import Windows, window_count
 from stagec.ir.rules import Rules, check_rank
 from stagec.ir.types import TensorType
 
@@ -100,6 +104,42 @@ class IntegerConv3d(IntegerConvolution):
 
     mnemonic = "integer_conv3d"
     axis_count = 3
+
+
+class IntegerWinogradConv(Packed):
+    """A `WinogradConv` of 8-bit integers `x` with int8 filters, as exact sums in int32.
+
+    `taps` has the panels of each tap, with two channels side by side in each column:
+    `[9, panels, channels / 2, width * 2]`.
+    """
+
+    mnemonic = "integer_winograd_conv"
+    filters: int
+    #: With more, the sum of two products of transforms might not fit 32 bits.
+    most_channels: ClassVar[int] = DType.int32.highest // (6 * (2 * 255) * (3 * 128))
+
+    def infer(self, rules: Rules, x: TensorType, taps: TensorType) -> TensorType:
+        check_rank(x, 4, "the input")
+        check_rank(taps, 4, "the weight")
+        if x.dtype not in BYTES or taps.dtype is not DType.int8:
+            raise InvalidTypeError("the input must be 8-bit integers, and the weight int8")
+        if not taps.is_static or taps.shape[0] != 9 or taps.shape[3] not in (16, 32, 64):
+            raise ShapeError("the weight needs 9 planes of panels that are 8, 16 or 32 wide")
+        if not isinstance(channels := x.shape[3], int) or channels > self.most_channels:
+            raise ShapeError(
+                f"the input needs a fixed number of up to {self.most_channels} channels"
+            )
+        rules.equal(taps.shape[2], dims.ceil_divide(channels, 2), "the channels differ")
+        rules.at_least(taps.shape[1] * taps.shape[3] // 2, self.filters, "the panels are too few")
+        pixels = [window_count(rules, extent, 3, 1, 1) for extent in x.shape[1:3]]
+        return TensorType(DType.int32, (x.shape[0], *pixels, self.filters))
+
+    def evaluate(self, x: Array, taps: Array) -> Array:
+        _, count, steps, row = taps.shape
+        split = taps.reshape(9, count, steps, row // 2, 2).transpose(2, 4, 0, 1, 3)
+        filters = split.reshape(2 * steps, 3, 3, -1)[: x.shape[3], ..., : self.filters]
+        windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))
+        return np.tensordot(windows, filters.astype(np.int32), 3)
 
 
 #: The class of each op, by its number of spatial axes.

@@ -929,6 +929,20 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // A `WinogradConv` of 8-bit integers `x` with int8 filters, as exact sums in int32.
+  //
+  // `taps` has the panels of each tap, with two channels side by side in each column:
+  // `[9, panels, channels / 2, width * 2]`.
+  irdl.operation @integer_winograd_conv {
+    %x = irdl.base "!builtin.tensor"
+    %taps = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, taps: %taps)
+    %attr.filters = irdl.base "#builtin.integer"
+    irdl.attributes {"filters" = %attr.filters}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // The int64 vector 0, 1, ..., `size - 1`.
   irdl.operation @iota {
     %attr.size = irdl.any

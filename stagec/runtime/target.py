@@ -14,6 +14,7 @@ from stagec.ir.types import HOST, Accelerator, DeviceRef
 from stagec.support import config
 from stagec.support.amx import request_amx
 from stagec.support.config import CPU_LEVELS
+from stagec.support.hwcaps import dot_features
 from stagec.support.process import importing, uninterrupted
 
 
@@ -122,7 +123,10 @@ def detected_target() -> CpuTarget:
         features = ""
     if "amx-tile" in enabled_features(features) and not request_amx():
         features = features.replace("+amx-", "-amx-")
-    return describe_cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    triple = llvm.get_process_triple()
+    if triple.startswith("aarch64") and features:
+        features = ",".join([features, *(f"+{name}" for name in dot_features())])
+    return describe_cpu(triple, llvm.get_host_cpu_name(), features)
 
 
 def host_target() -> CpuTarget:

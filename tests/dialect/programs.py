@@ -144,6 +144,11 @@ def every_op():
             (ops.SmallWeight(), TensorType("int8", [3, 8])),
             (ops.DotMatMul(20, "sdot"), TensorType("int8", [3, 8]), TensorType("int8", [3, 2, 32])),
             (ops.WinogradConv(20), f32(1, 5, 6, 3), f32(16, 2, 3, 16)),
+            (
+                ops.IntegerWinogradConv(20),
+                TensorType("uint8", [1, 5, 6, 3]),
+                TensorType("int8", [9, 2, 2, 32]),
+            ),
             (ops.PhasedConv((2,), (1,), (0,), 3, 2, False), f32(1, 9, 5), f32(1, 2, 1, 5, 8)),
             (ops.DepthwiseConv((2,), (1,), (1,), (0,), 3), f32(1, 9, 3), f32(4, 1, 6)),
             (

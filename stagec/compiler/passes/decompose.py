@@ -35,7 +35,8 @@ def decompose(entry: Graph, for_tensor_cores: bool = False) -> Graph:
     With `for_tensor_cores`, each `MayRound` rounds to float16. Otherwise it does nothing.
     """
     expanded = rewrite(rewrite(entry, partial(_expand, for_tensor_cores)), _legalize)
-    on_images = Sliding | ops.WinogradConv | ops.DepthwiseConv | ops.PhasedConv
+    winograd = ops.WinogradConv | ops.IntegerWinogradConv
+    on_images = Sliding | winograd | ops.DepthwiseConv | ops.PhasedConv
     has_images = any(isinstance(node.op, on_images) for node in entry.all_nodes())
     return keep_channels_last(expanded) if has_images else expanded
 

@@ -100,7 +100,7 @@ def _keys(attention: Node) -> Size:
 def _flops(node: Node) -> Size:
     """Counts ops as the user wrote them: `exp` is one, and Winograd's savings are ignored."""
     match node.op:
-        case ops.WinogradConv():
+        case ops.WinogradConv() | ops.IntegerWinogradConv():
             return 2 * 9 * node.inputs[0].shape[-1] * node.output.type.size
         case ops.DepthwiseConv():
             return 2 * dims.product(node.inputs[1].shape[:-1]) * node.output.type.size
@@ -168,6 +168,8 @@ def _unpadded(product: Node) -> Size:
         return dims.product([*batch, depth, panels.shape[-1] * product.op.columns // width])
     if isinstance(product.op, ops.DotMatMul):
         depth *= product.op.dot.terms
+    if isinstance(product.op, ops.IntegerWinogradConv):
+        depth = product.inputs[0].shape[3]
     columns_each = NIBBLES if isinstance(product.op, ops.Int4MatMul) else 1
     return dims.product([*batch, depth, dims.ceil_divide(product.output.shape[-1], columns_each)])
 

@@ -53,6 +53,7 @@ GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.GroupedMatMul: _imported_on_use("grouped_matmul", "emit_grouped_matmul"),
     ops.RoundGroups: _imported_on_use("rounding", "emit_round_groups"),
     ops.WinogradConv: _imported_on_use("winograd", "emit_winograd"),
+    ops.IntegerWinogradConv: _imported_on_use("integer_winograd", "emit_integer_winograd"),
     ops.PhasedConv: _imported_on_use("phases", "emit_phases"),
     ops.StreamedAttention: _imported_on_use("attention", "emit_attention"),
     ops.DotAttention: _imported_on_use("attention", "emit_attention"),

@@ -1,4 +1,4 @@
-; Makes a call whose arguments have the types of an earlier one. CPython calls it as a builtin.
+; Calls a program's entry on NumPy's arrays, and makes its results. CPython calls it as a builtin.
 ; It is LLVM IR because an artifact is called where there is no MLIR.
 ;
 ; `%call` is the tuple `_Call` of `stagec/runtime/cpu/shortcut.py`, which describes its items. A
@@ -21,19 +21,31 @@
 ; The first slot holds the array, and the second must hold None.
 %wrapper = type { ptr, ptr, i64, [0 x i64] }  ; class, model, count, offsets
 
-; A context that is ready for the program's entry.
-%standing = type { i64, ptr, ptr }  ; is_taken, entry, context
+; What the entry takes for each input and output.
+%tensor = type { i32, i32, ptr, ptr }  ; dtype, rank, shape, data
+
+; A context for the program's entry, which serves one call at a time.
+%standing = type {
+  i64,       ; 0 is_taken
+  i64,       ; 1 needs_begin
+  ptr,       ; 2 entry
+  ptr,       ; 3 context
+  ptr,       ; 4 tensors
+  ptr,       ; 5 the class of arrays
+  i64,       ; 6 the number of results
+  [0 x i64]  ; 7 the code of each argument's dtype
+}
 
 @_Py_NoneStruct = external global %object
+@_Py_TrueStruct = external global %object
 
-declare ptr @PyArray_NewLikeArray(ptr, i32, ptr, i32)
-declare ptr @PyBytes_FromStringAndSize(ptr, i64)
+declare ptr @PyArray_Empty(i32, ptr, ptr, i32)
 declare i32 @PyCallable_Check(ptr)
 declare ptr @PyErr_Occurred()
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyEval_SaveThread()
+declare ptr @PyList_GetItem(ptr, i64)
 declare ptr @PyObject_CallNoArgs(ptr)
-declare ptr @PyObject_CallFunctionObjArgs(ptr, ...)
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare ptr @PyTuple_New(i64)
 declare i32 @PyTuple_SetItem(ptr, i64, ptr)
@@ -41,20 +53,47 @@ declare i64 @PyTuple_Size(ptr)
 declare ptr @PyType_GenericAlloc(ptr, i64)
 declare void @Py_DecRef(ptr)  ; This and the next do nothing for null.
 declare void @Py_IncRef(ptr)
-declare i32 @memcmp(ptr, ptr, i64)
 
-; A tuple of the results for a tuple of arguments, or None if those do not fit.
+; A tuple of the results for a tuple of arguments. It is None if those do not fit, or if another
+; call has the context. The GIL guards the word that says so.
 define ptr @stagec_shortcut(ptr %call, ptr %arguments) nounwind {
+  %standing = call ptr @words_of(ptr %call, i64 3)
+  %was_taken = load i64, ptr %standing
+  %is_free = icmp eq i64 %was_taken, 0
+  br i1 %is_free, label %take, label %refuse
+
+take:
+  store i64 1, ptr %standing
+  %results = call ptr @results_for(ptr %call, ptr %standing, ptr %arguments)
+  store i64 0, ptr %standing
+  %has_none = icmp eq ptr %results, null
+  br i1 %has_none, label %refuse, label %done
+
+done:
+  ret ptr %results
+
+refuse:
+  %error = call ptr @PyErr_Occurred()
+  %has_failed = icmp ne ptr %error, null
+  %answer = select i1 %has_failed, ptr null, ptr @_Py_NoneStruct
+  call void @Py_IncRef(ptr %answer)
+  ret ptr %answer
+}
+
+; A reference to the tuple of the results, or null.
+define internal ptr @results_for(ptr %call, ptr %standing, ptr %arguments) nounwind {
 start:
-  %models = call ptr @PyTuple_GetItem(ptr %call, i64 0)
-  %allocators = call ptr @PyTuple_GetItem(ptr %call, i64 1)
+  %dtypes = call ptr @PyTuple_GetItem(ptr %call, i64 0)
+  %makers = call ptr @PyTuple_GetItem(ptr %call, i64 1)
   %wrapper = call ptr @words_of(ptr %call, i64 2)
-  %input_count = call i64 @PyTuple_Size(ptr %models)
-  %result_count = call i64 @PyTuple_Size(ptr %allocators)
+  %fields = load %standing, ptr %standing
+  %tensors = extractvalue %standing %fields, 4
+  %class = extractvalue %standing %fields, 5
+  %result_count = extractvalue %standing %fields, 6
+  %input_count = call i64 @PyTuple_Size(ptr %dtypes)
   %count = add i64 %input_count, %result_count
   ; The references that this call owns: to the arrays of the arguments, and then to the results.
   %held = alloca ptr, i64 %count
-  %fields = alloca ptr, i64 %count
   %given = call i64 @PyTuple_Size(ptr %arguments)
   %are_as_many = icmp eq i64 %given, %input_count
   br i1 %are_as_many, label %next, label %refuse
@@ -62,24 +101,35 @@ start:
 next:
   %i = phi i64 [0, %start], [%after, %keep]
   %after = add i64 %i, 1
-  %is_last = icmp eq i64 %i, %count
+  %tensor = getelementptr %tensor, ptr %tensors, i64 %i
   %is_input = icmp ult i64 %i, %input_count
-  br i1 %is_last, label %run, label %choose
-
-choose:
-  %field = getelementptr ptr, ptr %fields, i64 %i
-  br i1 %is_input, label %input, label %result
+  br i1 %is_input, label %input, label %after_inputs
 
 input:
   %argument = call ptr @PyTuple_GetItem(ptr %arguments, i64 %i)
-  %model = call ptr @PyTuple_GetItem(ptr %models, i64 %i)
-  %taken = call ptr @take_input(ptr %argument, ptr %model, ptr %wrapper, ptr %field)
+  %array = call ptr @unwrap(ptr %argument, ptr %wrapper)
+  %dtype = call ptr @PyTuple_GetItem(ptr %dtypes, i64 %i)
+  %listed = getelementptr %standing, ptr %standing, i64 0, i32 7, i64 %i
+  %code = load i32, ptr %listed
+  %taken = call ptr @take_input(ptr %array, ptr %class, ptr %dtype, i32 %code, ptr %tensor)
   br label %keep
+
+after_inputs:
+  %is_first = icmp eq i64 %i, %input_count
+  br i1 %is_first, label %lay_out, label %choose
+
+lay_out:
+  %is_laid_out = call i1 @lay_out(ptr %call, ptr %standing)
+  br i1 %is_laid_out, label %choose, label %abandon
+
+choose:
+  %is_last = icmp eq i64 %i, %count
+  br i1 %is_last, label %run, label %result
 
 result:
   %position = sub i64 %i, %input_count
-  %allocator = call ptr @PyTuple_GetItem(ptr %allocators, i64 %position)
-  %made = call ptr @make_result(ptr %allocator, ptr %wrapper, ptr %field)
+  %maker = call ptr @PyList_GetItem(ptr %makers, i64 %position)
+  %made = call ptr @make_result(ptr %maker, ptr %wrapper, ptr %tensor)
   br label %keep
 
 keep:
@@ -90,7 +140,7 @@ keep:
   br i1 %is_missing, label %abandon, label %next
 
 run:
-  %has_run = call i1 @run(ptr %call, ptr %fields, i64 %count)
+  %has_run = call i1 @run(ptr %call, ptr %standing)
   br i1 %has_run, label %finish, label %abandon
 
 finish:
@@ -104,28 +154,42 @@ abandon:
   br label %refuse
 
 refuse:
-  %error = call ptr @PyErr_Occurred()
-  %has_failed = icmp ne ptr %error, null
-  %answer = select i1 %has_failed, ptr null, ptr @_Py_NoneStruct
-  call void @Py_IncRef(ptr %answer)
-  ret ptr %answer
+  ret ptr null
 }
 
-; A reference to the array of `argument` if it fits, or null. `field` gets where its address is.
-define internal ptr @take_input(ptr %argument, ptr %model, ptr %wrapper, ptr %field) nounwind {
-  %array = call ptr @unwrap(ptr %argument, ptr %wrapper)
-  %is_missing = icmp eq ptr %array, null
-  br i1 %is_missing, label %refuse, label %check
+; A reference to `object` if it is a contiguous and aligned array of `dtype`, or null. It is then
+; described in `tensor`.
+define internal ptr @take_input(
+    ptr %object, ptr %class, ptr %dtype, i32 %code, ptr %tensor) nounwind {
+  %is_missing = icmp eq ptr %object, null
+  br i1 %is_missing, label %refuse, label %check_class
 
-check:
-  %fits = call i1 @fits(ptr %array, ptr %model)
+check_class:
+  %type = call ptr @type_of(ptr %object)
+  %is_array = icmp eq ptr %type, %class
+  br i1 %is_array, label %check_header, label %refuse
+
+check_header:
+  %header = load %array, ptr %object
+  %given_dtype = extractvalue %array %header, 6
+  %flags = extractvalue %array %header, 7
+  %dense_flags = and i32 %flags, u0x101  ; NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
+  %is_dense = icmp eq i32 %dense_flags, u0x101
+  %has_dtype = icmp eq ptr %given_dtype, %dtype
+  %fits = and i1 %has_dtype, %is_dense
   br i1 %fits, label %accept, label %refuse
 
 accept:
-  %data = getelementptr %array, ptr %array, i64 0, i32 1
-  store ptr %data, ptr %field
-  call void @Py_IncRef(ptr %array)  ; Its wrapper may drop it while the kernels run.
-  ret ptr %array
+  %data = extractvalue %array %header, 1
+  %rank = extractvalue %array %header, 2
+  %shape = extractvalue %array %header, 3
+  %with_dtype = insertvalue %tensor poison, i32 %code, 0
+  %with_rank = insertvalue %tensor %with_dtype, i32 %rank, 1
+  %with_shape = insertvalue %tensor %with_rank, ptr %shape, 2
+  %described = insertvalue %tensor %with_shape, ptr %data, 3
+  store %tensor %described, ptr %tensor
+  call void @Py_IncRef(ptr %object)  ; Its wrapper may drop it while the kernels run.
+  ret ptr %object
 
 refuse:
   ret ptr null
@@ -151,52 +215,45 @@ open:
   ret ptr %answer
 }
 
-; Whether an object is a contiguous and aligned array with the dtype and the shape of `model`.
-define internal i1 @fits(ptr %object, ptr %model) nounwind {
-  %type = call ptr @type_of(ptr %object)
-  %array_type = call ptr @type_of(ptr %model)
-  %is_array = icmp eq ptr %type, %array_type
-  br i1 %is_array, label %headers, label %refuse
+; Has the entry check the inputs and describe the outputs. Python takes over a layout that is new.
+define internal i1 @lay_out(ptr %call, ptr %standing) nounwind {
+  %failure = call i64 @enter(ptr %standing, i64 0)
+  switch i64 %failure, label %refuse [i64 0, label %done  i64 -2, label %needs_memory]
 
-headers:
-  %given = load %array, ptr %object
-  %wanted = load %array, ptr %model
-  %rank = extractvalue %array %given, 2
-  %wanted_rank = extractvalue %array %wanted, 2
-  %dtype = extractvalue %array %given, 6
-  %wanted_dtype = extractvalue %array %wanted, 6
-  %flags = extractvalue %array %given, 7
-  %dense_flags = and i32 %flags, u0x101  ; NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_ALIGNED
-  %is_dense = icmp eq i32 %dense_flags, u0x101
-  %has_rank = icmp eq i32 %rank, %wanted_rank
-  %has_dtype = icmp eq ptr %dtype, %wanted_dtype
-  %has_both = and i1 %has_rank, %has_dtype
-  %may_fit = and i1 %has_both, %is_dense
-  br i1 %may_fit, label %shapes, label %refuse
+needs_memory:
+  %needs_begin = getelementptr %standing, ptr %standing, i64 0, i32 1
+  store i64 1, ptr %needs_begin
+  %answer = call ptr @ask(ptr %call, i64 4)
+  %is_missing = icmp eq ptr %answer, null
+  br i1 %is_missing, label %refuse, label %note
 
-shapes:
-  %shape = extractvalue %array %given, 3
-  %wanted_shape = extractvalue %array %wanted, 3
-  %axes = zext i32 %rank to i64
-  %bytes = mul i64 %axes, 8
-  %order = call i32 @memcmp(ptr %shape, ptr %wanted_shape, i64 %bytes)
-  %has_shape = icmp eq i32 %order, 0
-  ret i1 %has_shape
+note:
+  %is_true = icmp eq ptr %answer, @_Py_TrueStruct
+  %word = zext i1 %is_true to i64
+  store i64 %word, ptr %needs_begin
+  br label %done
+
+done:
+  ret i1 true
 
 refuse:
   ret i1 false
 }
 
-; A reference to a new result, or null. `field` gets where the address of its data is.
-define internal ptr @make_result(ptr %allocator, ptr %wrapper, ptr %field) nounwind {
-  %class = load ptr, ptr %wrapper
-  %array = call ptr @allocate(ptr %allocator)
-  %data = getelementptr %array, ptr %array, i64 0, i32 1
-  store ptr %data, ptr %field
+; A reference to a new result for `tensor`, or null. The tensor gets the address of its data.
+define internal ptr @make_result(ptr %maker, ptr %wrapper, ptr %tensor) nounwind {
+  %array = call ptr @allocate(ptr %maker, ptr %tensor)
   %has_failed = icmp eq ptr %array, null
+  br i1 %has_failed, label %plain, label %describe
+
+describe:
+  %source = getelementptr %array, ptr %array, i64 0, i32 1
+  %target = getelementptr %tensor, ptr %tensor, i64 0, i32 3
+  %data = load ptr, ptr %source
+  store ptr %data, ptr %target
+  %class = load ptr, ptr %wrapper
   %is_plain = icmp eq ptr %class, null
-  %is_done = or i1 %has_failed, %is_plain
-  br i1 %is_done, label %plain, label %wrap
+  br i1 %is_plain, label %plain, label %wrap
 
 plain:
   ret ptr %array
@@ -207,18 +264,22 @@ wrap:
   ret ptr %wrapped
 }
 
-; A reference to a new array, or null. `allocator` is a function that makes it, or a model of it.
-define internal ptr @allocate(ptr %allocator) nounwind {
-  %answer = call i32 @PyCallable_Check(ptr %allocator)
-  %is_model = icmp eq i32 %answer, 0
-  br i1 %is_model, label %model, label %function
+; A reference to a new array, or null. `maker` is a function that makes it, or its dtype.
+define internal ptr @allocate(ptr %maker, ptr %tensor) nounwind {
+  %answer = call i32 @PyCallable_Check(ptr %maker)
+  %is_dtype = icmp eq i32 %answer, 0
+  br i1 %is_dtype, label %dtype, label %function
 
-model:
-  %like = call ptr @PyArray_NewLikeArray(ptr %allocator, i32 0, ptr null, i32 0)  ; Row-major.
-  ret ptr %like
+dtype:
+  %fields = load %tensor, ptr %tensor
+  %rank = extractvalue %tensor %fields, 1
+  %shape = extractvalue %tensor %fields, 2
+  call void @Py_IncRef(ptr %maker)  ; NumPy takes over this reference.
+  %empty = call ptr @PyArray_Empty(i32 %rank, ptr %shape, ptr %maker, i32 0)  ; Row-major.
+  ret ptr %empty
 
 function:
-  %made = call ptr @PyObject_CallNoArgs(ptr %allocator)
+  %made = call ptr @PyObject_CallNoArgs(ptr %maker)
   ret ptr %made
 }
 
@@ -249,45 +310,59 @@ done:
   ret ptr %object
 }
 
-; Runs the program in the standing context, without the GIL. If that context is taken, or a check
-; fails in it, Python makes the run, and so raises the check's error.
-define internal i1 @run(ptr %call, ptr %fields, i64 %count) nounwind {
-  %standing = call ptr @words_of(ptr %call, i64 3)
-  %was_taken = atomicrmw xchg ptr %standing, i64 1 acquire
-  %was_free = icmp eq i64 %was_taken, 0
-  br i1 %was_free, label %here, label %in_python
+; Runs the program without the GIL. Python finds the pool and the arena if the run needs those, and
+; raises its error if it fails.
+define internal i1 @run(ptr %call, ptr %standing) nounwind {
+start:
+  %field = getelementptr %standing, ptr %standing, i64 0, i32 1
+  %needs_begin = load i64, ptr %field
+  %is_ready = icmp eq i64 %needs_begin, 0
+  br i1 %is_ready, label %run, label %begin
 
-here:
-  %ready = load %standing, ptr %standing
-  %entry = extractvalue %standing %ready, 1
-  %context = extractvalue %standing %ready, 2
+begin:
+  %answer = call ptr @ask(ptr %call, i64 5)
+  %has_borrowed = icmp eq ptr %answer, @_Py_TrueStruct
+  %has_begun = icmp ne ptr %answer, null
+  br i1 %has_begun, label %run, label %refuse
+
+run:
+  %must_return = phi i1 [false, %start], [%has_borrowed, %begin]
   %thread = call ptr @PyEval_SaveThread()
-  call void %entry(ptr %context, ptr %fields)
-  %failed_check = load i64, ptr %context
-  store atomic i64 0, ptr %standing release, align 8
+  %failure = call i64 @enter(ptr %standing, i64 1)
   call void @PyEval_RestoreThread(ptr %thread)
-  %has_passed = icmp eq i64 %failed_check, 0
-  br i1 %has_passed, label %done, label %in_python
+  %has_failed = icmp ne i64 %failure, 0
+  %needs_end = or i1 %must_return, %has_failed
+  br i1 %needs_end, label %end, label %done
+
+end:
+  %nothing = call ptr @ask(ptr %call, i64 6)
+  %has_ended = icmp ne ptr %nothing, null
+  ret i1 %has_ended
 
 done:
   ret i1 true
 
-in_python:
-  %length = mul i64 %count, 8
-  %packed = call ptr @PyBytes_FromStringAndSize(ptr %fields, i64 %length)
-  %is_missing = icmp eq ptr %packed, null
-  br i1 %is_missing, label %refuse, label %ask
-
-ask:
-  %run = call ptr @PyTuple_GetItem(ptr %call, i64 4)
-  %answer = call ptr (ptr, ...) @PyObject_CallFunctionObjArgs(ptr %run, ptr %packed, ptr null)
-  call void @Py_DecRef(ptr %packed)
-  call void @Py_DecRef(ptr %answer)
-  %has_run = icmp ne ptr %answer, null
-  ret i1 %has_run
-
 refuse:
   ret i1 false
+}
+
+; Calls the entry, and gives its failure or 0.
+define internal i64 @enter(ptr %standing, i64 %run) nounwind {
+  %fields = load %standing, ptr %standing
+  %entry = extractvalue %standing %fields, 2
+  %context = extractvalue %standing %fields, 3
+  %tensors = extractvalue %standing %fields, 4
+  call void %entry(ptr %context, ptr %tensors, i64 %run)
+  %failure = load i64, ptr %context
+  ret i64 %failure
+}
+
+; Calls the function at a position of `call`. Gives the bool or the None that it returns, or null.
+define internal ptr @ask(ptr %call, i64 %position) nounwind {
+  %function = call ptr @PyTuple_GetItem(ptr %call, i64 %position)
+  %answer = call ptr @PyObject_CallNoArgs(ptr %function)
+  call void @Py_DecRef(ptr %answer)
+  ret ptr %answer
 }
 
 ; A reference to a new tuple of these objects, or null.

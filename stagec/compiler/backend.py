@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 
 from stagec.compiler.codegen.builder.builder import Unit
-from stagec.compiler.codegen.cpu import host as cpu_host
+from stagec.compiler.codegen.cpu.host import module as cpu_host
 from stagec.compiler.lowering import cpu, machine, parts
 from stagec.compiler.schedule.plan import Schedule
 from stagec.compiler.step_log import StepLog

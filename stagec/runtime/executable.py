@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -15,7 +17,6 @@ from stagec.ir.limits import MAX_SIZE
 from stagec.ir.types import HOST, DeviceRef
 from stagec.runtime.arrays.memory import aligned
 from stagec.runtime.arrays.placement import Memory
-from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.cpu.instance import CpuInstance
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.workspace import Workspace
@@ -25,6 +26,7 @@ from stagec.runtime.target import Target
 from stagec.runtime.weights.binding import Packed, Packer
 
 if TYPE_CHECKING:
+    from stagec.runtime.function import UnboundFunction
     from stagec.runtime.profile import Recorder
 
 
@@ -52,7 +54,7 @@ class Instance(Protocol):
     def share_weights_with(self, others: Iterable[Any]) -> None: ...
 
     def call(
-        self, plan: Plan, parameters: Parameters, arrays: Sequence[Any], recorder: Recorder | None
+        self, function: UnboundFunction, arrays: Sequence[Any], recorder: Recorder | None
     ) -> Sequence[Memory]: ...
 
 
@@ -80,7 +82,8 @@ class Executable:
         words, frame_bytes, scratch = self._lay_out(sizes)
         results = [
             (tuple([dims.evaluate(size, sizes) for size in result.shape]), result.dtype)
-            for result in program.results
+            for position, result in enumerate(program.results)
+            if position not in program.late_results
         ]
         entry = len(program.frames) - 1
         return Plan(entry, dict(sizes), words, frame_bytes[-1], scratch, tuple(results))
@@ -103,9 +106,14 @@ class Executable:
         return Packer(self.program.stored, recipes, Workspace(self.linkage, self.code))
 
     def _lay_out(self, sizes: Mapping[str, int] | None) -> tuple[Array, list[int], int]:
-        """The table of sizes, the bytes of each frame, and those of a thread's scratch memory."""
-        table, frame_bytes = self.program.lay_out(sizes)
+        """The table of sizes, the bytes of each frame, and those of a thread's scratch memory.
+
+        Recipes have fixed sizes, and run before any dim has a value: for them `sizes` is None.
+        """
+        offsets, totals = self.program.lay_out(partial(largest, values=sizes))
+        frame_bytes = [int(total) for total in totals]
         if max(frame_bytes) > MAX_SIZE:  # Their offsets must fit the table.
             raise OutOfMemoryError(f"a run would need {max(frame_bytes)} bytes of working memory")
+        values = [0 if sizes is None else sizes[name] for name in self.program.dims]
         scratch = aligned(largest(self.linkage.scratch, sizes))
-        return np.array([*table, 0], np.int64), frame_bytes, scratch
+        return np.array([*values, *chain(*offsets), 0], np.int64), frame_bytes, scratch

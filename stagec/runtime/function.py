@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,7 +29,7 @@ if TYPE_CHECKING:  # These load LLVM or msgspec, which `import stagec` must not.
 
 _PLANS_KEPT = 1024
 
-#: Gives the results for a tuple of arguments, or None if they are not like those it was made for.
+#: Gives the results for a tuple of arguments, or None if it leaves them to Python.
 Shortcut: TypeAlias = Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
 
 
@@ -96,15 +95,12 @@ class ArrayFunction:
         self._instance: Instance | None = None
         #: Where the weights that were bound may be found again, to pack them for another target.
         self.origin: Mapping[str, object] = {}
-        #: The fast path for the kind of call that was last made several times in a row.
+        #: The fast path, once the function has been called often.
         self.shortcut: Shortcut | None = None
         self.wrapper: Wrapper | None = None
-        #: The plan of the latest call by `run`, and how many in a row have had it.
-        self._latest: Plan | None = None
-        self._streak: float = 0
         signature, has_buffers = program.signature, bool(program.parameters.buffer_positions)
         is_flat = signature.flat_count is not None and not signature.number_results
-        self._may_repeat = is_flat and not has_buffers and not self.is_on_gpu
+        self._may_have_shortcut = is_flat and not has_buffers and not self.is_on_gpu
         if weights is not None:
             self._instance = program.executable.bind(program.with_snapshots(weights))
             self.origin = origin_of(weights)
@@ -143,7 +139,7 @@ class ArrayFunction:
         assert self._instance is not None
         alike = [other._instance for other in others if other.is_on_gpu == self.is_on_gpu]
         self._instance.share_weights_with(alike)
-        self.shortcut = self._latest = None
+        self.shortcut = None
 
     def check_is_bound(self) -> None:
         if self._instance is None:
@@ -162,20 +158,7 @@ class ArrayFunction:
     def run(self, arrays: Sequence[Any], recorder: Recorder | None = None) -> Sequence[Memory]:
         """Checks the types of `arrays`, and runs the program on them. It must be bound."""
         assert self._instance is not None
-        plan = self.program.plan_for(arrays)
-        if recorder is not None:
-            recorder.values = plan.values
-        outputs = self._instance.call(plan, self.program.parameters, arrays, recorder)
-        if self._may_repeat:
-            self._note_call(plan, arrays)
+        outputs = self._instance.call(self.program, arrays, recorder)
+        if self._may_have_shortcut and self.shortcut is None:
+            self.shortcut = cast("CpuInstance", self._instance).shortcut(self.program, self.wrapper)
         return outputs
-
-    def _note_call(self, plan: Plan, arrays: Sequence[Array]) -> None:
-        """Makes a shortcut once enough calls in a row have had one plan."""
-        if plan is not self._latest:
-            self._latest, self._streak = plan, 0
-        self._streak += 1
-        instance = cast("CpuInstance", self._instance)
-        if self._streak >= instance.calls_before_a_shortcut():
-            self._streak = -math.inf  # If this one does not serve the calls, no other would.
-            self.shortcut = instance.shortcut(plan, arrays, self.wrapper) or self.shortcut

@@ -128,15 +128,15 @@ class Recorder:
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         self._launches = launches
-        #: The values of the run's dims, which the caller sets before the run.
+        #: The present values of the run's dims, which the caller provides before the run.
         self.values: Mapping[str, int] = {}
-        #: The number, the mean `kv_length` and the starting time of each launch.
-        self._begun: list[tuple[int, int, int]] = []
+        #: For each launch: its number, the dims and its mean `kv_length`, and when it began.
+        self._begun: list[tuple[int, Mapping[str, int], int]] = []
         self._ended: list[int] = []
 
     def add(self, number: int, keys: int, start: int, end: int) -> None:
         """Takes a launch that another clock has timed, in nanoseconds."""
-        self._begun.append((number, keys, start))
+        self._begun.append((number, {**self.values, FILLED_KEYS: keys}, start))
         self._ended.append(end)
 
     def mean_length(self, number: int, read: Callable[[int, int], bytes]) -> int:
@@ -156,13 +156,13 @@ class Recorder:
             self._ended.append(time.perf_counter_ns())
         else:
             keys = self.mean_length(number, lambda i, size: ctypes.string_at(words[1 + i], size))
-            self._begun.append((number, keys, time.perf_counter_ns()))
+            self._begun.append((number, {**self.values, FILLED_KEYS: keys}, time.perf_counter_ns()))
 
     def profile(self, result: Any) -> Profile:
         events = []
         by_launch: dict[int, list[KernelTime]] = defaultdict(list)
-        for (number, keys, start), end in zip(self._begun, self._ended, strict=True):
-            launch, values = self._launches[number], {**self.values, FILLED_KEYS: keys}
+        for (number, values, start), end in zip(self._begun, self._ended, strict=True):
+            launch = self._launches[number]
             event = KernelTime(
                 launch.kernel,
                 launch.body,

@@ -1,25 +1,23 @@
-"""What the runtime knows about a compiled program, and the layout that it shares with the code.
+"""What the runtime knows about a compiled program.
 
 Artifacts store these records field by field, so a change to one is a change to the format.
 """
 
 from __future__ import annotations
 
-import enum
 import itertools
-import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
 from stagec.errors import ExtensionError, index_error
-from stagec.ir import dims
+from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType
 from stagec.runtime import records
-from stagec.runtime.arrays.memory import aligned
+from stagec.runtime.arrays.memory import ALIGNMENT
 from stagec.runtime.records import Count, Tagged
 
 #: Every pointer that a GPU's kernel gets is a multiple of this.
@@ -31,45 +29,13 @@ def symbol_for(kind: str, number: int, name: str) -> str:
     return f"{kind}{number}_{re.sub('[^A-Za-z0-9]+', '_', name)[:40]}"
 
 
-class Context(enum.IntEnum):
-    """The 64-bit words of the block that host code gets for a run.
+class Place(Struct, frozen=True):
+    """`offset` bytes into a function's parameter, result, frame slot or weight with `number`.
 
-    Host code is `void entry(context, arguments)`. Each of the arguments, the parameters and then
-    the results, is the address of a word that holds the address of the data.
+    A value whose size is late lies in a block instead. Blocks are numbered for the whole program.
     """
 
-    #: 0, or one more than the number of the check that failed. No kernel runs after that.
-    FAILED_CHECK = 0
-    BAD_INDEX = 1
-    POOL_ENTRY = 2
-    POOL_STATE = 3
-    SCRATCH = 4
-    SCRATCH_STRIDE = 5
-    ARENA = 6
-    WEIGHTS = 7
-    #: The table of sizes: the values of `Program.dims`, then the offset of each frame's each slot.
-    SIZES = 8
-    #: Null, or a function that is called around each launch.
-    OBSERVER = 9
-    #: `host(check, data)` makes that `HostCall`, and clears `FAILED_CHECK` if it succeeds.
-    HOST = 10
-    #: Null, or a function that a long run calls now and then. It may fail the run with `STOPPED`.
-    POLL = 11
-    #: The code's own: the launches until it reads the clock, and when it last polled.
-    COUNTDOWN = 12
-    POLLED_AT = 13
-    #: The threads of the pool. A kernel may cut its work by this, but never a sum.
-    THREADS = 14
-
-
-#: What `Context.FAILED_CHECK` holds when a callback has ended the run.
-STOPPED = -1
-
-
-class Place(Struct, frozen=True):
-    """`offset` bytes into a function's parameter, result, frame slot or weight with `number`."""
-
-    kind: Literal["parameter", "result", "slot", "weight"]
+    kind: Literal["parameter", "result", "slot", "weight", "block"]
     number: Count
     offset: records.Size = 0
 
@@ -138,8 +104,20 @@ class HostCall(Tagged, frozen=True, tag="host"):
         raise ExtensionError(f"host_reference of {self.family!r} was interrupted", self.location)
 
 
+class ReadCheck(Tagged, frozen=True, tag="read"):
+    """What an error needs to say about a value that lies outside the bounds of the dim `size`."""
+
+    size: records.Size
+    reason: str
+    location: records.Location | None
+
+    def enforce(self, values: Mapping[str, int], index: int) -> None:
+        """Raises the error for the value `index`."""
+        raise ops.ReadSize(self.size, self.reason).failure(index, self.location)
+
+
 #: A step of the code that may end a run with an error.
-Fallible: TypeAlias = IndexCheck | SizeCheck | HostCall
+Fallible: TypeAlias = IndexCheck | SizeCheck | ReadCheck | HostCall
 
 
 #: The dim that stands for `kv_length` in the work of a launch.
@@ -175,42 +153,55 @@ class Program(Struct, frozen=True):
     stored: tuple[Stored, ...]
     #: The table of weight pointers, as positions in `stored`.
     table: tuple[Count, ...]
+    #: The dims that steps give their values, while the program runs.
+    late_dims: tuple[str, ...] = ()
+    #: How many blocks there are.
+    blocks: Count = 0
+    #: For each result whose shape is late, by its position: the block in which a run leaves it.
+    late_results: dict[Count, Count] = {}
+
+    @property
+    def all_dims(self) -> tuple[str, ...]:
+        return self.dims + self.late_dims
 
     def first_slot_words(self) -> list[int]:
-        """Where the table of sizes has the offset of each frame's first slot."""
+        """Where `Plan.sizes` has the offset of each frame's first slot."""
         counts = (len(frame.slots) for frame in self.frames)
         return list(itertools.accumulate(counts, initial=len(self.dims)))
 
-    def lay_out(self, values: Mapping[str, int] | None) -> tuple[list[int], list[int]]:
-        """The table of sizes and the bytes of each frame, for these values of the dims.
+    def lay_out(
+        self, largest: Callable[[Iterable[Size]], Size]
+    ) -> tuple[list[list[Size]], list[Size]]:
+        """The offsets of each frame's slots, and the bytes of each frame.
 
-        Recipes have fixed sizes, and run before any dim has a value: for them `values` is None.
+        `largest` gives the largest of some sizes, or 0: as a number, or as a name for it.
         """
-        table = [0 if values is None else values[name] for name in self.dims]
-        frame_bytes: list[int] = []
+        offsets: list[list[Size]] = []
+        frame_bytes: list[Size] = []
         for frame in self.frames:
-            end = 0
+            ends: list[Size] = [0]
             for slot in frame.slots:
-                table.append(end)
-                held = [frame_bytes[callee] for callee in slot.frames]
-                end += aligned(max([largest(slot.sizes, values), *held]))
-            frame_bytes.append(end)
-        return table, frame_bytes
+                held = largest([*slot.sizes, *(frame_bytes[callee] for callee in slot.frames)])
+                ends.append(largest([ends[-1] + dims.round_up(held, ALIGNMENT)]))
+            offsets.append(ends[:-1])
+            frame_bytes.append(ends[-1])
+        return offsets, frame_bytes
 
 
 class Plan(Struct, frozen=True):
-    """Everything about a run of one function that follows from the sizes of its arguments."""
+    """Everything about a run of one function that follows from the sizes of its arguments.
+
+    Python makes one for a GPU's program and for a recipe. The entry on a CPU does that work itself.
+    """
 
     frame: int
     values: Mapping[str, int]
+    #: The values of `Program.dims`, and then the offset of each slot of each frame.
     sizes: Array
     arena_bytes: int
     scratch_bytes: int
+    #: The shape and the dtype of each result that is not late.
     results: tuple[tuple[tuple[int, ...], DType], ...]
-
-    @property
-    def result_bytes(self) -> int:
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.results)
 
 
 def largest(sizes: Iterable[Size], values: Mapping[str, int] | None) -> int:
@@ -234,6 +225,8 @@ class Linkage(Struct, frozen=True):
     kernels: Count
     #: Whether the code calls `Context.POLL`.
     polls: bool
+    #: The words of the entry's table of sizes. None if the code has no entry that fills one.
+    size_words: Count | None = None
 
     @property
     def host_calls(self) -> dict[int, HostCall]:

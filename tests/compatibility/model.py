@@ -109,7 +109,7 @@ def writers():
     modules, artifacts = dialect.FORMAT_VERSION, container.FORMAT_VERSION
     return {
         **{f"model.{modules}.{suffix}": staged.save for suffix in ("mlir", "mlirbc")},
-        **{f"{t}.2.stagec": partial(export, t) for t in ("x86-64", "sm_80")},
+        **{f"{t}.{artifacts}.stagec": partial(export, t) for t in ("x86-64", "sm_80")},
         f"halving.{artifacts}.stagec": export_halving,
         **{f"ops/{p.__name__}.{modules}.mlir": partial(print_module, p) for p in PROGRAMS},
     }

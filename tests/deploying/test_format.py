@@ -7,15 +7,13 @@ from contextlib import suppress
 import pytest
 
 import stagec
-from stagec import TensorType, compilation
 from stagec.errors import Location
-from stagec.extension import apply
 from stagec.runtime.artifacts import container
 from stagec.runtime.artifacts.functions import read_artifact
-from stagec.runtime.program import Context, Launch
+from stagec.runtime.cpu.interface import Context
+from stagec.runtime.program import Launch
 from stagec.runtime.records import Reader, to_json
-from tests.compatibility.model import STORED, Doubling, halving
-from tests.extension.ops import Fir
+from tests.compatibility.model import STORED
 
 SLOT = {"sizes": [], "frames": [0]}
 
@@ -111,23 +109,6 @@ def test_a_gpus_steps_refer_only_to_what_is_there(kind, fields, message):
     next(step for step in entry if step["kind"] == kind).update(fields)
     with pytest.raises(stagec.ArtifactError, match=message):
         read_artifact(contents)
-
-
-@pytest.mark.parametrize(
-    ("fn", "statics", "target", "version"),
-    [
-        (lambda x, text: x[::2], ['["parts",'], "x86-64", 2),
-        (lambda x, text: x[::2], ['"may_fail":true'], "sm_80", 2),
-        (lambda x: halving(x, abs), [], "x86-64", 3),
-        (lambda x, activation: activation(x), [Doubling()], "x86-64", 3),
-        (lambda x: apply(Fir(), [x[None], x[:3]]), [], "sm_80", 3),
-    ],
-    ids=["plain", "plain for a GPU", "long size", "static object", "kernel with checks"],
-)
-def test_a_file_has_the_oldest_version_that_can_hold_it(fn, statics, target, version, tmp_path):
-    path = tmp_path / "model.stagec"
-    compilation.compile(fn)(TensorType("float32", ["n"]), *statics).export(path, target=target)
-    assert path.read_bytes()[8] == version
 
 
 def test_the_context_is_that_of_format_2():

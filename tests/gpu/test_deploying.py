@@ -95,14 +95,14 @@ def first_step(gpu, kind):
         lambda gpu: gpu.update(arch="sm_10"),
         lambda gpu: gpu["host"]["functions"].pop(),
         lambda gpu: gpu["host"]["is_buffer"].pop(),
-        lambda gpu: gpu["host"]["kernels"][0]["launches"][0]["grid"].pop(),
-        lambda gpu: gpu["host"]["kernels"][0]["launches"][0].update(dims=["other"]),
+        lambda gpu: gpu["host"]["kernels"][-1]["launches"][0]["grid"].pop(),
+        lambda gpu: gpu["host"]["kernels"][-1]["launches"][0].update(dims=["other"]),
         lambda gpu: first_step(gpu, "kernel").update(kernel=99),
         lambda gpu: first_step(gpu, "check_indices").update(check=99),
         lambda gpu: first_step(gpu, "copy")["target"].update(kind="slot", number=99),
         lambda gpu: first_step(gpu, "copy")["source"].update(kind="weight", number=99),
-        lambda gpu: first_step(gpu, "loop")["step"].update(function=99),
-        lambda gpu: first_step(gpu, "loop")["step"].update(parameters=[]),
+        lambda gpu: first_step(gpu, "loop")["body"][0].update(function=99),
+        lambda gpu: first_step(gpu, "loop")["body"][0].update(parameters=[]),
     ],
 )
 def test_a_malformed_artifact_is_an_error(tmp_path, damage):

@@ -64,13 +64,7 @@ class Compiled:
 
     def run(self, *arrays):
         """Runs on the arrays themselves, so that a buffer shows its writes."""
-        sizes = {
-            dim.name: size
-            for spec, array in zip(self.types, arrays, strict=True)
-            for dim, size in zip(spec.shape, array.shape, strict=True)
-            if not isinstance(dim, int)
-        }
-        return self.instance.run(self.executable.plan(sizes), arrays)
+        return self.instance.run(arrays)
 
 
 def is_the_same_with_any_threads(run, *arrays):

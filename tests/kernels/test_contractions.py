@@ -239,5 +239,5 @@ def test_a_padded_operand_with_short_rows_is_not_read_past_its_end(level, dtype,
 def test_packing_a_transposed_weight_makes_no_second_copy_of_it():
     w = normal(1001, 300)
     run = Compiled(lambda x: x @ weight("w", w).T, [1, 300], weights={"w": w})
-    assert max(run.executable.program.lay_out({})[1]) < w.nbytes // 8
+    assert max(run.executable.program.lay_out(max)[1]) < w.nbytes // 8
     assert_close(run(normal(1, 300))[0], normal(1, 300).astype(float) @ w.T)

@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from stagec import TensorType, compilation
 from stagec import functional as F
-from stagec.compiler.codegen.cpu import host
+from stagec.compiler.codegen.cpu.host import module as host
 from stagec.compiler.driver import lower_to
 from stagec.runtime.target import VECTOR_LEVELS
 from tests.kernels.harness import Compiled, assert_close, normal, softmax

@@ -6,7 +6,7 @@ import pytest
 from stagec import Dim, TensorType, compilation
 from stagec import functional as F
 from stagec.compiler import driver
-from stagec.compiler.codegen.cpu import host
+from stagec.compiler.codegen.cpu.host import module as host
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import ops
 from stagec.runtime.target import host_target

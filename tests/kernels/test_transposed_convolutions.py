@@ -10,7 +10,7 @@ import pytest
 from stagec import Dim, TensorType
 from stagec import functional as F
 from stagec.compilation import stage
-from stagec.compiler.codegen.cpu import host
+from stagec.compiler.codegen.cpu.host import module as host
 from stagec.compiler.passes.phases import choose_phases
 from stagec.ir import ops
 from stagec.runtime.target import VECTOR_LEVELS, host_target

@@ -12,7 +12,7 @@ import pytest
 from stagec import BufferType, TensorType, compilation
 from stagec import functional as F
 from stagec.extension import ExtensionOp, apply
-from stagec.runtime.cpu.workspace import Callback, handle_signals
+from stagec.runtime.cpu.callbacks import Callback, handle_signals
 from stagec.support.process import uninterrupted
 
 pytestmark = pytest.mark.cpu_only

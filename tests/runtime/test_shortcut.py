@@ -163,7 +163,7 @@ def test_an_artifact_takes_it_without_mlir_across_a_fork_and_an_exit(subtract, t
         threading.Thread(target=call_for_ever, daemon=True).start()
         warnings.simplefilter("ignore")
         if os.fork() == 0:
-            print(run._function.shortcut((x, -x))[0].to_numpy().sum(), flush=True)
+            print(run(x, -x).to_numpy().sum(), flush=True)
             os._exit(0)
         os.wait()
     """

@@ -9,11 +9,11 @@ import numpy as np
 
 import stagec
 from stagec.runtime.arrays.memory import aligned
-from stagec.runtime.cpu import workspace
+from stagec.runtime.cpu import caller, workspace
 from tests.kernels.harness import guarded, guarded_bytes
 
 _BLOCK_USERS = ["stagec.runtime.cpu.workspace", "stagec.runtime.weights.pages"]
-_RESULT_USERS = ["stagec.runtime.cpu.instance"]
+_RESULT_USERS = ["stagec.runtime.cpu.caller"]
 
 
 class Guards(NamedTuple):
@@ -34,6 +34,7 @@ class Guards(NamedTuple):
                 stack.enter_context(mock.patch(f"{module}.allocate_block", self._block))
             for module in _RESULT_USERS:
                 stack.enter_context(mock.patch(f"{module}.result_allocator", self._results))
+            stack.enter_context(mock.patch.object(caller, "FEWEST_ALIGNED_BYTES", 0))
             # A shared arena would be larger than its run needs, and hold no poison.
             stack.enter_context(mock.patch.object(workspace, "_MOST_OWN_BYTES", math.inf))
             stack.callback(stagec.set_num_threads, None)

@@ -1,5 +1,6 @@
 """Plans how a fused graph runs. Nothing here changes the graph.
 
-`plan.py` makes the schedule: a function for each graph, and the table of weights. `memory.py` gives
-every value its place. `launches.py` numbers and describes the launches and checks for the runtime.
+`plan.py` makes the schedule, which has one of `functions.py` for each graph. `memory.py` gives
+every value its place, and `steps.py` then says what the host does, for both targets. `launches.py`
+numbers and describes the launches and checks for the runtime.
 """

@@ -1,11 +1,15 @@
-"""Gives every value of a fused graph its place, reusing memory by liveness."""
+"""Gives every value of a fused graph its place, reusing memory by liveness.
+
+A value whose size is known when the run starts lies in a slot of its function's frame. One whose
+size is late lies in a block, which steps allocate and free.
+"""
 
 from __future__ import annotations
 
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import structs
@@ -32,6 +36,8 @@ class Layout:
     #: For a loop: the place of its condition, then of the next value of each that it carries. For a
     #: value that is updated in place, that is the place of the value itself.
     loop_spares: dict[Node, list[Place]] = field(default_factory=dict)
+    #: The blocks whose values are dead after a node.
+    freed: dict[Node, list[int]] = field(default_factory=dict)
 
 
 def is_stored(node: Node) -> bool:
@@ -44,13 +50,15 @@ def runs_functions(node: Node) -> bool:
 
 
 def plan_memory(
-    graph: Graph, numbers: dict[Graph, int], frames: list[Frame]
+    graph: Graph, numbers: dict[Graph, int], frames: list[Frame], new_blocks: Iterator[int]
 ) -> tuple[Layout, Frame]:
     """Plans one function. `frames[numbers[callee]]` is the plan of each function that it runs."""
-    layout, slots = Layout(), _Slots(frames)
+    layout, memory = Layout(), _Memory(frames, new_blocks)
     places = layout.places
     places.update((value, Place("parameter", i)) for i, value in enumerate(graph.parameters))
-    places.update((value, Place("result", i)) for i, value in enumerate(graph.results))
+    for position, value in enumerate(graph.results):
+        is_own = is_own_result(graph, value)
+        places[value] = Place("block", next(new_blocks)) if is_own else Place("result", position)
     last_uses = _last_uses(graph)
     expiring: dict[Node, list[Place]] = defaultdict(list)
     for node in graph.nodes:
@@ -66,19 +74,35 @@ def plan_memory(
         else:
             for value in node.outputs:
                 if value not in places:
-                    places[value] = slots.take([value.type.nbytes])
+                    places[value] = memory.place_for(value)
                     expiring[last_uses.get(value, node)].append(places[value])
         if runs_functions(node):
-            layout.callee_frames[node] = slots.take([], [numbers[g] for g in node.op.graphs])
+            layout.callee_frames[node] = memory.take([], [numbers[g] for g in node.op.graphs])
             expiring[node].append(layout.callee_frames[node])
         if isinstance(node.op, ops.While):
-            in_place, flag = updated_in_place(node.op.step), slots.take([1])
-            copied = [value for i, value in enumerate(node.outputs) if i not in in_place]
-            spares = {value: slots.take([value.type.nbytes]) for value in copied}
-            layout.loop_spares[node] = [flag, *(spares.get(v, places[v]) for v in node.outputs)]
-            expiring[node] += [flag, *spares.values()]
-        slots.release(expiring.pop(node, []))
-    return layout, Frame(tuple(slots.slots))
+            step = node.op.step
+            in_place, spares = updated_in_place(step), [memory.take([1])]
+            expiring[node] += spares
+            for position, (value, result) in enumerate(
+                zip(node.outputs, step.results, strict=True)
+            ):
+                if position in in_place:
+                    spares.append(places[value])
+                else:
+                    spares.append(memory.place_for(result))
+                    expiring[node].append(spares[-1])
+            layout.loop_spares[node] = spares
+        dead = expiring.pop(node, [])
+        memory.release(dead)
+        if blocks := [place.number for place in dead if place.kind == "block"]:
+            layout.freed[node] = blocks
+    return layout, Frame(tuple(memory.slots))
+
+
+def is_own_result(graph: Graph, result: Value) -> bool:
+    """Whether a function allocates this result itself, since its caller cannot know the size."""
+    named = dims.late_symbols(*result.shape).keys()
+    return not named <= dims.symbols(*graph.size_parameters).keys()
 
 
 def _is_alias(node: Node) -> bool:
@@ -97,16 +121,23 @@ def _last_uses(graph: Graph) -> dict[Value, Node]:
     return last_uses
 
 
-class _Slots:
-    """The slots of one frame. Each is as large as the largest thing that it ever holds."""
+class _Memory:
+    """The slots and the blocks of one function. A slot is as large as the most that it holds."""
 
-    def __init__(self, frames: list[Frame]) -> None:
-        self.frames = frames
+    def __init__(self, frames: list[Frame], new_blocks: Iterator[int]) -> None:
+        self.frames, self._new_blocks = frames, new_blocks
+        self._free_blocks: list[int] = []
         self.slots: list[Slot] = []
         self._typical: list[int] = []
         #: The typical size, the time of release and the number of each free slot, in that order.
         self._free: list[tuple[int, int, int]] = []
         self._clock = itertools.count()
+
+    def place_for(self, value: Value) -> Place:
+        if not dims.is_late(*value.shape):
+            return self.take([value.type.nbytes])
+        free = self._free_blocks
+        return Place("block", free.pop() if free else next(self._new_blocks))
 
     def take(self, sizes: Sequence[Size], callees: Sequence[int] = ()) -> Place:
         """A slot that holds each of `sizes` bytes, and the frame of each of `callees`."""
@@ -125,8 +156,11 @@ class _Slots:
 
     def release(self, places: list[Place]) -> None:
         for place in places:
-            size = self._typical[place.number]
-            bisect.insort(self._free, (size, next(self._clock), place.number))
+            if place.kind == "block":
+                self._free_blocks.append(place.number)
+            else:
+                size = self._typical[place.number]
+                bisect.insort(self._free, (size, next(self._clock), place.number))
 
     def _typical_frame(self, number: int) -> int:
         slots = self.frames[number].slots

@@ -1,39 +1,19 @@
-"""The schedule of a whole module: its functions, their memory, and the table of weights."""
+"""The schedule of a module: its functions, their memory and steps, and the table of weights."""
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from stagec.compiler.passes.checks import Checks
 from stagec.compiler.passes.patterns import kernels_in
-from stagec.compiler.schedule.memory import Layout, plan_memory, runs_functions
-from stagec.ir import dims, ops
+from stagec.compiler.schedule.functions import Function, with_table
+from stagec.compiler.schedule.memory import plan_memory
+from stagec.compiler.schedule.steps import StepWriter
+from stagec.ir import dims, scopes
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.limits import check_weight_uses
-from stagec.ir.types import ShapedType
-from stagec.ir.weights import WeightName
-from stagec.runtime.program import Frame, Place, Program, SizeCheck, Stored
-
-
-class _Entry(NamedTuple):
-    """An entry of a function's table of weights, named as that function sees it."""
-
-    type: ShapedType
-    recipe: int | None
-    sources: tuple[WeightName | ops.Constant, ...]
-
-
-@dataclass
-class Function:
-    """A fused graph that runs as host code."""
-
-    graph: Graph
-    number: int
-    layout: Layout
-    #: For each graph that a node runs: where its part of the table of weights begins.
-    table_starts: dict[tuple[Node, Graph], int]
-    table: list[_Entry]
+from stagec.runtime.program import Fallible, Frame, Launch, Place, Program, SizeCheck, Stored
+from stagec.runtime.steps import Step
 
 
 @dataclass
@@ -42,6 +22,21 @@ class Schedule:
 
     functions: dict[Graph, Function]
     program: Program
+    #: The steps of each function, by its number.
+    steps: list[tuple[Step, ...]]
+    #: What the steps' numbers refer to. A kernel is the first node that runs it.
+    kernels: list[Node]
+    checks: tuple[Fallible, ...]
+    launches: tuple[Launch, ...]
+
+    @property
+    def entry(self) -> Function:
+        return next(reversed(self.functions.values()))
+
+    @property
+    def recipes(self) -> set[int]:
+        """The numbers of the functions that binding runs."""
+        return {item.recipe for item in self.program.stored if item.recipe is not None}
 
     def __str__(self) -> str:
         lines = []
@@ -70,20 +65,25 @@ def _describe_place(place: Place) -> str:
 
 
 def schedule(entry: Graph, checks: Checks) -> Schedule:
-    """Plans the memory and the weights of a fused graph. `checks` run before each call."""
+    """Plans the memory, the weights and the steps of a fused graph. `checks` precede each run."""
     kernels = kernels_in(entry)
     functions: dict[Graph, Function] = {}
     numbers: dict[Graph, int] = {}
     frames: list[Frame] = []
+    new_blocks = itertools.count()
     for graph in entry.reachable():
         if graph not in kernels:
-            layout, frame = plan_memory(graph, numbers, frames)
+            layout, frame = plan_memory(graph, numbers, frames, new_blocks)
             numbers[graph] = len(frames)
             frames.append(frame)
-            functions[graph] = _with_table(graph, layout, numbers, functions)
+            functions[graph] = with_table(graph, layout, numbers, functions)
     stored: dict[Stored, int] = {}
-    table = [stored.setdefault(_resolved(e), len(stored)) for e in functions[entry].table]
+    table = [stored.setdefault(e.resolved(), len(stored)) for e in functions[entry].table]
     sizes = [size for value in entry.parameters for size in value.shape]
+    late = [
+        size for graph in functions for size in (*graph.size_parameters, *scopes.made_in(graph))
+    ]
+    results = [functions[entry].layout.places[value] for value in entry.results]
     program = Program(
         dims=tuple(dims.symbols(*sizes)),
         checks=tuple(SizeCheck(*entry) for entry in checks.items()),
@@ -91,39 +91,11 @@ def schedule(entry: Graph, checks: Checks) -> Schedule:
         frames=tuple(frames),
         stored=tuple(stored),
         table=tuple(table),
+        late_dims=tuple(dims.symbols(*late)),
+        blocks=next(new_blocks),
+        late_results={i: place.number for i, place in enumerate(results) if place.kind == "block"},
     )
-    return Schedule(functions, program)
-
-
-def _with_table(
-    graph: Graph, layout: Layout, numbers: dict[Graph, int], functions: dict[Graph, Function]
-) -> Function:
-    """The function of `graph`. Its table has its own weights, then those of each callee."""
-    table = [_own_entry(value, numbers) for value in layout.stored]
-    starts = {}
-    for node in filter(runs_functions, graph.nodes):
-        for callee in node.op.graphs:
-            starts[node, callee] = len(table)
-            check_weight_uses(len(table) + len(functions[callee].table))
-            for type, recipe, sources in functions[callee].table:
-                named = [s.seen_from(node.op) if isinstance(s, WeightName) else s for s in sources]
-                table.append(_Entry(type, recipe, tuple(named)))
-    return Function(graph, numbers[graph], layout, starts, table)
-
-
-def _own_entry(value: Value, numbers: dict[Graph, int]) -> _Entry:
-    if isinstance(value.op, ops.Prepare):
-        return _Entry(value.type, numbers[value.op.body], tuple(map(_source, value.operands)))
-    return _Entry(value.type, None, (_source(value),))
-
-
-def _source(value: Value) -> WeightName | ops.Constant:
-    if isinstance(value.op, ops.Weight):
-        return WeightName.of(value.op)
-    assert isinstance(value.op, ops.Constant)
-    return value.op
-
-
-def _resolved(entry: _Entry) -> Stored:
-    sources = [s.text if isinstance(s, WeightName) else s.data for s in entry.sources]
-    return Stored(int(entry.type.nbytes), entry.recipe, tuple(sources))
+    writer = StepWriter(functions)
+    steps = [writer.steps_of(function) for function in functions.values()]
+    listed = tuple(writer.tables.checks), tuple(writer.tables.launches)
+    return Schedule(functions, program, steps, writer.kernels, *listed)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 import struct
 from typing import Any, NamedTuple
 
@@ -14,12 +13,9 @@ from stagec.runtime.records import Count, Reader
 
 MAGIC = b"\x89STAGEC\n"
 #: The newest version. It rises with each change that a reader must know of: to the fields, to
-#: `program.Context` or to the thread pool's interface.
-FORMAT_VERSION = 3
+#: the entry's or to the thread pool's interface.
+FORMAT_VERSION = 4
 _FIRST_RELEASED_VERSION = 2
-#: What version 3 added to the header: long sizes, the digests of static objects, and GPU kernels
-#: that check indices. A file without any of them has version 2, so that older releases read it.
-_NEW_IN_VERSION_3 = re.compile(rb'\["parts",|\["object","sha256:|"may_fail":true')
 
 #: The magic, the version, the header's length, the file's length, and the SHA-256 of the rest.
 _PREAMBLE = struct.Struct("<8sQQQ32s")
@@ -51,8 +47,7 @@ def pack(contents: Contents) -> list[bytes | memoryview]:
     for piece in body:
         checksum.update(piece)
     length = _PREAMBLE.size + len(header) + end
-    version = 3 if _NEW_IN_VERSION_3.search(header) else 2
-    preamble = _PREAMBLE.pack(MAGIC, version, len(header), length, checksum.digest())
+    preamble = _PREAMBLE.pack(MAGIC, FORMAT_VERSION, len(header), length, checksum.digest())
     return [preamble, header, *body]
 
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from stagec.errors import ArtifactError
 from stagec.ir.types import HOST
 from stagec.runtime.artifacts.container import Contents
+from stagec.runtime.artifacts.older import OlderExecutable
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.program import FILLED_KEYS, Linkage, Program
@@ -51,19 +52,19 @@ def read_executable(contents: Contents) -> Executable:
     reader = Reader()
     header = reader.read(contents.header, _Header)
     program, linkage, is_for_gpu = header.program, header.linkage, "gpu" in contents.header
-    reader.check_dims([*program.dims, FILLED_KEYS])
+    reader.check_dims([*program.all_dims, FILLED_KEYS])
     _check_target(header.target)
     _check_references(program, linkage, exports_entry=not is_for_gpu)
     pool = bytes(contents.section("pool")) if linkage.is_parallel else None
     object_file, llvm_ir = (bytes(contents.section(name)) for name in ("code", "llvm-ir"))
     code = MachineCode(header.target, object_file, linkage.entries, pool, llvm_ir)
-    executable = Executable(program, linkage, code, Stats(linkage.kernels), header.graph_names)
+    fields = program, linkage, code, Stats(linkage.kernels), header.graph_names
     if not is_for_gpu:
-        return executable
+        return OlderExecutable(*fields) if linkage.size_words is None else Executable(*fields)
     with importing:
         from stagec.runtime.artifacts.gpu import with_gpu_part
 
-    return with_gpu_part(executable, contents)
+    return with_gpu_part(Executable(*fields), contents)
 
 
 def _check_target(target: CpuTarget) -> None:
@@ -82,6 +83,9 @@ def _check_references(program: Program, linkage: Linkage, exports_entry: bool) -
         raise ArtifactError("the table of weights points past the stored items")
     if any(item.recipe is None and len(item.sources) != 1 for item in program.stored):
         raise ArtifactError("a stored item has neither a recipe nor exactly one source")
+    for position, block in program.late_results.items():
+        if position >= len(program.results) or block >= program.blocks:
+            raise ArtifactError("a late result refers to a result or a block that is not there")
     recipes = {item.recipe for item in program.stored if item.recipe is not None}
     frames = set(range(len(program.frames)))
     needed = {*recipes, len(frames) - 1} if exports_entry else recipes

@@ -10,10 +10,12 @@ from msgspec.structs import astuple
 
 from stagec.errors import ArtifactError, InvalidValueError
 from stagec.ir.types import Accelerator
+from stagec.runtime import steps
+from stagec.runtime.artifacts import older
 from stagec.runtime.artifacts.container import Contents
-from stagec.runtime.cuda import steps
 from stagec.runtime.cuda.executable import GpuCode, GpuExecutable
 from stagec.runtime.cuda.interface import DeviceCode
+from stagec.runtime.cuda.steps import HostProgram
 from stagec.runtime.executable import Executable
 from stagec.runtime.program import IndexCheck, Place, SizeCheck
 from stagec.runtime.records import Reader, to_json
@@ -24,7 +26,7 @@ class _Header(Struct):
     arch: str
     tf32: bool
     accelerator: Accelerator
-    host: steps.HostProgram
+    host: HostProgram
 
 
 def add_gpu_part(executable: Executable, contents: Contents) -> None:
@@ -39,10 +41,10 @@ def add_gpu_part(executable: Executable, contents: Contents) -> None:
 def with_gpu_part(common: Executable, contents: Contents) -> GpuExecutable:
     """The inverse of `add_gpu_part`. It needs no GPU."""
     reader = Reader()
-    header = reader.read(contents.header["gpu"], _Header)
+    header = reader.read(older.with_todays_steps(contents.header["gpu"]), _Header)
     for kernel in header.host.kernels:
         reader.dim_names.update(*(launch.dims for launch in kernel.launches))
-    reader.check_dims(common.program.dims)
+    reader.check_dims(common.program.all_dims)
     _check_functions(common, header.host)
     try:
         target = GpuTarget(header.arch, header.tf32, common.code.target)
@@ -54,7 +56,7 @@ def with_gpu_part(common: Executable, contents: Contents) -> GpuExecutable:
     return GpuExecutable(*shared, gpu_code=code, host=header.host, device=header.accelerator)
 
 
-def _check_functions(common: Executable, host: steps.HostProgram) -> None:
+def _check_functions(common: Executable, host: HostProgram) -> None:
     """Refuses a step that refers to a kernel, a check, a function or a place that is not there."""
     program = common.program
     if len(host.functions) != len(program.frames):
@@ -82,7 +84,7 @@ def _check_functions(common: Executable, host: steps.HostProgram) -> None:
 
 
 def _refers_within(
-    step: steps.Step, common: Executable, host: steps.HostProgram, needs: list[Counter[str]]
+    step: steps.Step, common: Executable, host: HostProgram, needs: list[Counter[str]]
 ) -> bool:
     checks, launches = common.linkage.checks, common.linkage.launches
 

@@ -54,6 +54,11 @@ class Parameters:
         """The dims to which the arguments give a value."""
         return set(self._solutions)
 
+    @property
+    def solutions(self) -> list[Solution]:
+        """The axis of each dim, in an order in which each needs only the dims before it."""
+        return list(self._solutions.values())
+
     def solution(self, name: str) -> Solution:
         """The axis that gives one of `dim_names` its value."""
         return self._solutions[name]

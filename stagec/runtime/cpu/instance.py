@@ -7,31 +7,29 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from stagec.errors import StagecError
 from stagec.ir.dtypes import Array
 from stagec.runtime.arrays.host import dense, on_cache_line, same_bytes
-from stagec.runtime.arrays.memory import address_of, check_room
-from stagec.runtime.arrays.recycling import result_allocator
-from stagec.runtime.calling.parameters import Parameters
+from stagec.runtime.arrays.memory import address_of
+from stagec.runtime.cpu.caller import Caller
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.shortcut import calls_before_a_shortcut, make_shortcut
-from stagec.runtime.cpu.workspace import Work, Workspace, pack_arguments
 from stagec.runtime.host_calls import host_references
-from stagec.runtime.program import Linkage, Plan, Program
+from stagec.runtime.program import Linkage, Program
 from stagec.runtime.weights.binding import Packed
 
 if TYPE_CHECKING:
-    from stagec.runtime.function import Shortcut, Wrapper
+    from stagec.runtime.function import Shortcut, UnboundFunction, Wrapper
     from stagec.runtime.profile import Recorder
 
 
 class CpuInstance:
     """Several threads may call it at once, as each call takes a workspace of its own."""
 
-    calls_before_a_shortcut = staticmethod(calls_before_a_shortcut)
-
     def __init__(self, program: Program, linkage: Linkage, code: MachineCode, packed: Packed):
         self._program, self._linkage, self._code = program, linkage, code
         self.host = host_references(linkage)
+        self._calls = 0
         self._use(packed._replace(block=on_cache_line(packed.block)))
 
     def _use(self, packed: Packed) -> None:
@@ -39,7 +37,8 @@ class CpuInstance:
         self.packed = packed
         offsets = [packed.offsets[position] for position in self._program.table]
         self._table = np.array([*offsets, 0], np.int64) + address_of(packed.block)
-        self._idle: list[Workspace] = []
+        self._idle: list[Caller] = []
+        self._shortcut: Shortcut | None = None
 
     def share_weights_with(self, others: Iterable[CpuInstance]) -> None:
         """Swaps its block for an equal one of `others`, if any. No call may be running."""
@@ -50,46 +49,63 @@ class CpuInstance:
                 return
 
     def call(
-        self, plan: Plan, parameters: Parameters, arrays: Sequence[Array], recorder: Recorder | None
-    ) -> list[Array]:
-        """Runs the program on arrays with any strides. A buffer that was copied is copied back."""
+        self, function: UnboundFunction, arrays: Sequence[Array], recorder: Recorder | None
+    ) -> Sequence[Array]:
+        """Runs the program on arrays with any strides, or raises the error for their types."""
+        try:
+            return self._call(function, arrays, recorder)
+        except StagecError:
+            try:  # The entry says only which argument does not fit, and this says why.
+                function.plan_for(arrays)
+            except StagecError as error:
+                raise error from None
+            raise
+
+    def _call(
+        self, function: UnboundFunction, arrays: Sequence[Array], recorder: Recorder | None
+    ) -> Sequence[Array]:
+        """A buffer that was copied is copied back."""
+        parameters = function.parameters
         if parameters.buffer_positions:
             parameters.check_buffers(arrays)
+        self._calls += 1
+        self._shortcut = shortcut = self._shortcut or self.shortcut(function, None)
+        if shortcut and recorder is None and (results := shortcut(tuple(arrays))) is not None:
+            return results
         inputs = [dense(array) for array in arrays]
         try:
-            return self.run(plan, inputs, recorder.observe if recorder else None)
+            return self._run_for(function, inputs, recorder)
         finally:
             for position in parameters.buffer_positions:
                 if inputs[position] is not arrays[position]:
                     arrays[position][...] = inputs[position]
 
-    def shortcut(
-        self, plan: Plan, arrays: Sequence[Array], wrapper: Wrapper | None
-    ) -> Shortcut | None:
-        """The fast path for calls with the types of `arrays`, if they can have one."""
-        return make_shortcut(plan, arrays, wrapper, self._new_workspace(), self.run_packed)
+    def shortcut(self, function: UnboundFunction, wrapper: Wrapper | None) -> Shortcut | None:
+        """The fast path, if the program can have one, and has been called often enough."""
+        if self._calls < calls_before_a_shortcut() or self._program.late_results:
+            return None
+        dtypes = [type.dtype for type in function.parameters.types]
+        return make_shortcut(dtypes, len(self._program.results), wrapper, self._new_caller)
 
-    def run(self, plan: Plan, arrays: Sequence[Array], observer: Work | None = None) -> list[Array]:
-        """Runs the program on contiguous, aligned arrays, and gives new ones."""
-        results = [result_allocator(shape, dtype)() for shape, dtype in plan.results]
-        if len(results) > 1:
-            check_room(sum([result.nbytes for result in results]), "the results of a run")
-        self.run_packed(plan, pack_arguments([*arrays, *results]), observer)
-        return results
+    def _run_for(
+        self, function: UnboundFunction, arrays: Sequence[Array], recorder: Recorder | None
+    ) -> list[Array]:
+        return self.run(arrays, recorder)
 
-    def run_packed(self, plan: Plan, arguments: bytes, observer: Work | None = None) -> None:
-        """Runs the program on the arrays and the results that `pack_arguments` names."""
+    def run(self, arrays: Sequence[Array], recorder: Recorder | None = None) -> list[Array]:
+        """Runs the program on a contiguous, aligned array for each parameter."""
         try:
-            workspace = self._idle.pop()
+            caller = self._idle.pop()
         except IndexError:
-            workspace = self._new_workspace()
+            caller = self._new_caller(len(arrays))
         try:
-            if observer is None:
-                workspace.run(plan, arguments)
-            else:
-                workspace.run_observed(plan, arguments, observer)
+            if recorder is None:
+                return caller.call(arrays)
+            with caller.observed_by(recorder):
+                return caller.call(arrays)
         finally:
-            self._idle.append(workspace)
+            self._idle.append(caller)
 
-    def _new_workspace(self) -> Workspace:
-        return Workspace(self._linkage, self._code, address_of(self._table), self.host)
+    def _new_caller(self, input_count: int) -> Caller:
+        table = address_of(self._table)
+        return Caller(self._program, self._linkage, self._code, table, self.host, input_count)

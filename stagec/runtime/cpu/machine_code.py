@@ -6,6 +6,7 @@ import ctypes
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from stagec.errors import InternalError, UnsupportedError
 from stagec.ir.caching import computed_once
@@ -52,7 +53,9 @@ def _unmap(code: llvm.ResourceTracker, jit: llvm.LLJIT) -> None:
     jit.close()
 
 
-_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
+#: An entry. A recipe has no third parameter, and ignores that argument.
+Entry: TypeAlias = Callable[[int, int | bytes, int], None]
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,6 +82,6 @@ class MachineCode:
         return Library(self.object_file, self.symbols.values())
 
     @computed_once
-    def entries(self) -> dict[int, Callable[[int, bytes], None]]:
+    def entries(self) -> dict[int, Entry]:
         """The exported functions by frame. They are valid for as long as this object lives."""
         return {frame: _ENTRY(self.library.address(name)) for frame, name in self.symbols.items()}

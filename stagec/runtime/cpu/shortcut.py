@@ -1,29 +1,27 @@
-"""The fast path of a call that has the types of an earlier one, and writes no argument.
+"""The fast path of a call, for arguments of any shapes that kernels can read in place.
 
-For small arrays, Python would take several times as long as the kernels to check the arguments and
-make the results. So `lowering/cpu/shortcut.ll` does that, as a builtin function. It leaves all that
-is unusual, errors included, to `ArrayFunction.run`.
+For small arrays, Python would take several times as long as the kernels to describe the arguments
+to the entry and to make the results. So `lowering/cpu/shortcut.ll` does that, as a builtin
+function. It leaves all arguments that are unusual or wrong to `Caller.call`.
 """
 
 from __future__ import annotations
 
 import ctypes
-import math
 import struct
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int, c_void_p, py_object
-from functools import cache, partial
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found]
 
 from stagec.ir.dtypes import Array, DType
-from stagec.runtime.arrays.memory import CHECKED_BYTES, FEWEST_ALIGNED_BYTES, address_of
-from stagec.runtime.arrays.recycling import result_allocator
+from stagec.runtime.arrays.memory import address_of
+from stagec.runtime.cpu.caller import Caller
+from stagec.runtime.cpu.interface import DTYPE_CODES
 from stagec.runtime.cpu.machine_code import Library
-from stagec.runtime.cpu.workspace import Workspace
-from stagec.runtime.program import Plan
 from stagec.support import resources
 from stagec.support.llvm import llvm
 from stagec.support.process import delaying_exit, uninterrupted
@@ -33,28 +31,30 @@ if TYPE_CHECKING:
 
 #: The code lists the arrays of a call on the stack.
 _MOST_ARRAYS = 512
-#: So many calls in a row take about as long as making a shortcut, and as compiling the code of all.
+#: So many calls take about as long as making a shortcut, and as compiling the code of all.
 _CALLS_FOR_A_SHORTCUT = 16
 _CALLS_FOR_THE_CODE = 256
 #: Constants of Python's stable ABI.
 _METH_O, _PY_TP_MEMBERS = 0x0008, 72
-#: The position of `PyArray_NewLikeArray` in the table through which NumPy offers its C interface.
-_NEW_LIKE = 277
+#: The position of `PyArray_Empty` in the table through which NumPy offers its C interface.
+_EMPTY = 184
 
 
 class _Call(NamedTuple):
     """What the code knows about a call. It reads the items by their positions."""
 
-    #: For each argument, an array of its dtype and shape that takes no memory.
-    models: tuple[Array, ...]
-    #: For each result, such an array if it is small, and otherwise a function that makes it.
-    allocators: tuple[Array | Callable[[], Array], ...]
+    #: The dtype of each argument.
+    dtypes: tuple[np.dtype[Any], ...]
+    #: `Caller.makers`, which `take_layout` renews in place.
+    makers: list[Any]
     #: The words of a `%wrapper`.
     layout: Array
-    #: Whether the standing context is taken, the program's entry, and that context.
+    #: The words of a `%standing`.
     standing: Array
-    #: Runs the program on packed arguments, in any other context.
-    run: Callable[[bytes], None]
+    #: The methods of the `Caller`.
+    take_layout: Callable[[], bool]
+    begin: Callable[[], bool]
+    end: Callable[[], None]
     #: All that the addresses above and the code belong to.
     owners: tuple[object, ...]
 
@@ -89,40 +89,33 @@ _new_builtin = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(
 
 
 def calls_before_a_shortcut() -> int:
-    """How many like calls in a row make a shortcut worth its cost."""
+    """How many calls make a shortcut worth its cost."""
     return _CALLS_FOR_A_SHORTCUT if _method.cache_info().currsize else _CALLS_FOR_THE_CODE
 
 
 def make_shortcut(
-    plan: Plan,
-    inputs: Sequence[Array],
+    dtypes: Sequence[DType],
+    result_count: int,
     wrapper: Wrapper | None,
-    workspace: Workspace,
-    run: Callable[[Plan, bytes], None],
+    new_caller: Callable[[int], Caller],
 ) -> Shortcut | None:
-    """The shortcut for calls with the types of `inputs`, if any. It keeps `workspace` to itself."""
-    # Before large results are made, each call must check that there is room for them.
-    if plan.result_bytes >= CHECKED_BYTES or len(inputs) + len(plan.results) > _MOST_ARRAYS:
+    """The shortcut for arguments of these dtypes, if any. It has a `Caller` to itself."""
+    if len(dtypes) + result_count > _MOST_ARRAYS or (method := _method()) is None:
         return None
-    if not all(array.dtype.isnative for array in inputs) or (method := _method()) is None:
-        return None
-    models = tuple(_model(array.shape, array.dtype) for array in inputs)
-    allocators = tuple(_allocator(shape, dtype) for shape, dtype in plan.results)
-    addresses = workspace.stand_ready(plan)
-    standing = np.array([0, *addresses] if addresses else [1, 0, 0], np.uint64)
-    owners = wrapper, workspace, method
-    call = _Call(models, allocators, _layout_of(wrapper), standing, partial(run, plan), owners)
+    caller, codes = new_caller(len(dtypes)), [DTYPE_CODES[dtype] for dtype in dtypes]
+    words = [0, 1, *caller.addresses(), id(np.ndarray), result_count, *codes]
+    call = _Call(
+        tuple(dtype.dtype for dtype in dtypes),
+        caller.makers,
+        _layout_of(wrapper),
+        np.array(words, np.uint64),
+        caller.take_layout,
+        caller.begin,
+        caller.end,
+        owners=(wrapper, method),
+    )
     shortcut: Shortcut = _new_builtin(ctypes.addressof(method), call, None)
     return shortcut
-
-
-def _model(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    return np.ndarray(shape, dtype, bytes(dtype.itemsize), strides=[0] * len(shape))
-
-
-def _allocator(shape: Sequence[int], dtype: DType) -> Array | Callable[[], Array]:
-    is_small = 0 < math.prod(shape) * dtype.itemsize < FEWEST_ALIGNED_BYTES
-    return _model(shape, dtype.dtype) if is_small else result_allocator(shape, dtype)
 
 
 def _layout_of(wrapper: Wrapper | None) -> Array:
@@ -149,7 +142,7 @@ def _method() -> _Method | None:
     if not _has_known_headers():
         return None
     numpy_api = _table_in(_ARRAY_API, None)
-    library = Library(_compile(), ["stagec_shortcut"], PyArray_NewLikeArray=numpy_api[_NEW_LIKE])
+    library = Library(_compile(), ["stagec_shortcut"], PyArray_Empty=numpy_api[_EMPTY])
     method = _Method(b"shortcut", library.address("stagec_shortcut"), _METH_O, None)
     method.library = library
     return method

@@ -26,6 +26,7 @@ from stagec.runtime.cuda.steps import HostProgram
 from stagec.runtime.cuda.submission import Submission, refuse_in_capture, submit
 from stagec.runtime.cuda.unrolling import StagingBuffer, UnrolledProgram
 from stagec.runtime.executable import Executable
+from stagec.runtime.function import UnboundFunction
 from stagec.runtime.host_calls import host_references
 from stagec.runtime.profile import Recorder
 from stagec.runtime.program import Plan
@@ -94,13 +95,12 @@ class GpuInstance:
     # Calls
 
     def call(
-        self,
-        plan: Plan,
-        parameters: Parameters,
-        arrays: Sequence[Memory],
-        recorder: Recorder | None,
+        self, function: UnboundFunction, arrays: Sequence[Memory], recorder: Recorder | None
     ) -> list[DeviceArray]:
         """Queues the program and gives its results. Raises `DeviceError` if it cannot run there."""
+        plan, parameters = function.plan_for(arrays), function.parameters
+        if recorder is not None:
+            recorder.values = plan.values
         driver = (self._weights or self._upload()).stream.driver
         device = self.executable.device.place
         if parameters.buffer_positions:

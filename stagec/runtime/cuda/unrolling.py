@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, assert_never
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,8 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.limits import MAX_SIZE
+from stagec.runtime import steps
 from stagec.runtime.arrays.memory import ALIGNMENT, address_of, aligned
-from stagec.runtime.cuda import steps
 from stagec.runtime.cuda.devices import LoadedModule
 from stagec.runtime.cuda.interface import KernelCall
 from stagec.runtime.cuda.operations import (
@@ -37,6 +37,7 @@ from stagec.runtime.cuda.operations import (
     Operation,
     SizedKernel,
 )
+from stagec.runtime.cuda.steps import HostProgram
 from stagec.runtime.cuda.submission import Submission
 from stagec.runtime.executable import Executable
 from stagec.runtime.program import IndexCheck, Place, Plan, largest
@@ -130,7 +131,7 @@ class UnrolledProgram:
     """The `operations` that run one `plan`. `weights` is the table of addresses on the GPU."""
 
     executable: Executable
-    host: steps.HostProgram
+    host: HostProgram
     module: LoadedModule
     weights: Sequence[int]
     plan: Plan
@@ -201,13 +202,13 @@ class UnrolledProgram:
                     callee = _Scope(function, at(frame), scope.table_start + table_start, *data)
                     yield from self._inline(self.host.functions[function], callee, checked)
                 case steps.Cond(predicate, if_true, if_false):
-                    branches = (self._sequence([call], scope) for call in (if_true, if_false))
+                    branches = (self._sequence(side, scope) for side in (if_true, if_false))
                     yield Branch(at(predicate), *branches)
-                case steps.While(test, predicate, advance, carry):
-                    repeated = self._sequence([advance, *carry], scope)
-                    yield Loop(self._sequence([test], scope), at(predicate), repeated)
+                case steps.While(test, predicate, advance):
+                    repeated = self._sequence(advance, scope)
+                    yield Loop(self._sequence(test, scope), at(predicate), repeated)
                 case _:
-                    assert_never(step)
+                    raise UnsupportedError("a GPU cannot run sizes that depend on data")
 
     def _size(self, size: Size) -> int:
         return size if isinstance(size, int) else dims.evaluate(size, self.plan.values)

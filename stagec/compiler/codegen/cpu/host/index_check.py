@@ -13,9 +13,9 @@ from functools import partial
 from stagec.compiler.codegen.builder.builder import Builder, Parameters
 from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.cpu.host_routines import has_not_failed
+from stagec.compiler.codegen.cpu.host.routines import has_not_failed
 from stagec.ir.dtypes import DType
-from stagec.runtime.program import Context
+from stagec.runtime.cpu.interface import Context
 
 #: The indices that one task scans.
 _TASK = 1 << 14

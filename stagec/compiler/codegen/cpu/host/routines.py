@@ -6,16 +6,17 @@ A program that may run long calls back into Python between its kernels, so that 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
-from stagec.compiler.codegen.builder.builder import Builder
+from stagec.compiler.codegen.builder.builder import Builder, Unit
 from stagec.compiler.codegen.builder.pointers import Ptr
-from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.builder.values import Operand, Val
 from stagec.compiler.schedule.plan import Schedule
-from stagec.ir import dims, ops
+from stagec.ir import dims
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Graph
-from stagec.runtime.program import Context, Launch
+from stagec.runtime import steps
+from stagec.runtime.cpu.interface import Context
+from stagec.runtime.program import Launch
 
 _POLL_NANOSECONDS = 50_000_000
 #: Reading the clock takes longer than a small kernel, so this many of them share one reading.
@@ -28,6 +29,18 @@ _SHORT_RUN = 1 << 26
 def has_not_failed(context: Ptr) -> Val:
     """Whether every check of this run has passed so far."""
     return context[Context.FAILED_CHECK].eq(0)
+
+
+def fail(context: Ptr, code: Operand, number: Operand = 0) -> None:
+    """Ends the run with a `Failure`, or with one more than the number of a check."""
+    context[Context.FAILED_CHECK], context[Context.BAD_INDEX] = code, number
+
+
+def leave_unoptimized(unit: Unit) -> None:
+    """Marks the latest function, which takes little of a run. LLVM then takes a third as long."""
+    function = unit.body.operations[len(unit.body.operations) - 1]
+    for name in ("no_inline", "optimize_none"):
+        function.attributes[name] = unit.attribute("unit")
 
 
 def launch(b: Builder, context: Ptr, number: Val, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
@@ -90,22 +103,31 @@ def _observe(b: Builder, context: Ptr, event: Val | int, arguments: Ptr) -> None
         b.call((context + Context.OBSERVER).load_pointer(), event, arguments)
 
 
-def may_run_long(schedule: Schedule, work_of: Callable[[Graph], Launch]) -> bool:
+def may_run_long(schedule: Schedule) -> bool:
     """Whether a run may have several launches, and last long enough for a person to notice."""
-    totals: dict[Graph, tuple[float, float]] = {}
-    launches = work = 0.0
-    for function in schedule.functions.values():  # Callees come first, and the entry last.
+    totals: list[tuple[float, float]] = []
+
+    def most_of(body: Sequence[steps.Step]) -> tuple[float, float]:
         launches = work = 0.0
-        for node in function.graph.nodes:
-            match node.op:
-                case ops.While():
-                    launches = work = math.inf
-                case ops.Kernel(body):
-                    launches, work = launches + 1, work + _most_work(work_of(body))
-                case ops.Call() | ops.Cond():
-                    launches += max(totals[callee][0] for callee in node.op.graphs)
-                    work += max(totals[callee][1] for callee in node.op.graphs)
-        totals[function.graph] = launches, work
+        for step in body:
+            match step:
+                case steps.While():
+                    options = [(math.inf, math.inf)]
+                case steps.RunKernel() | steps.CallHost():
+                    options = [(1, _most_work(schedule.launches[step.launch]))]
+                case steps.Call():
+                    options = [totals[step.function]]
+                case steps.Cond():
+                    options = [most_of(step.if_true), most_of(step.if_false)]
+                case _:
+                    continue
+            launches += max(count for count, _ in options)
+            work += max(amount for _, amount in options)
+        return launches, work
+
+    for body in schedule.steps:  # Callees come first, and the entry last.
+        totals.append(most_of(body))
+    launches, work = totals[-1]
     return launches > 1 and work > _SHORT_RUN
 
 

@@ -6,7 +6,7 @@ import pytest
 from stagec import compilation, nn
 from stagec import functional as F
 from stagec.compiler import driver
-from stagec.compiler.codegen.cpu import host
+from stagec.compiler.codegen.cpu.host import module as host
 from stagec.compiler.codegen.cpu.kernel import THREADS
 from stagec.compiler.schedule.launches import LinkageTables
 from stagec.ir import dims

@@ -23,7 +23,7 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Op
-from stagec.runtime.program import Context
+from stagec.runtime.cpu.interface import Context
 from stagec.support.process import importing, uninterrupted
 
 

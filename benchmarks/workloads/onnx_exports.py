@@ -55,12 +55,12 @@ def _cache_names(config: Any, prefix: str) -> list[str]:
     return [f"{prefix}.{layer}.{part}" for layer in layers for part in ("key", "value")]
 
 
-def _first_output(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def first_output(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {"output": model(**inputs)[0]}
 
 
 def _encode(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    return _first_output(model.encoder, inputs)
+    return first_output(model.encoder, inputs)
 
 
 def _decode(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class Family(NamedTuple):
     checkpoint: str
     architecture: str
     feeds: Callable[..., Feeds]
-    call: Callable[[Any, Mapping[str, Any]], dict[str, Any]] = _first_output
+    call: Callable[[Any, Mapping[str, Any]], dict[str, Any]] = first_output
 
 
 FAMILIES = {
@@ -106,9 +106,21 @@ def _dynamic_axes(name: str, is_decoder: bool) -> dict[int, str]:
 
 def export(family: Family, model: Any, exporter: str, path: Path) -> None:
     """Writes `model`, which is of the family's architecture, as one file."""
-    import torch
-
     feeds = family.feeds(model.config, 2, 7)
+    axes = {name: _dynamic_axes(name, family.call is _decode) for name in feeds}
+    write_onnx(model, family.call, feeds, axes, exporter, path)
+
+
+def write_onnx(
+    model: Any,
+    call: Callable[[Any, Mapping[str, Any]], dict[str, Any]],
+    feeds: Feeds,
+    axes: Mapping[str, dict[int, str]],
+    exporter: str,
+    path: Path,
+) -> None:
+    """Exports what `call` does with `model`. `axes` names the dynamic axes of each input."""
+    import torch
 
     class Flat(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -116,10 +128,9 @@ def export(family: Family, model: Any, exporter: str, path: Path) -> None:
             self.model = model
 
         def forward(self, *tensors: Any) -> Any:
-            return tuple(family.call(model, dict(zip(feeds, tensors, strict=True))).values())
+            return tuple(call(model, dict(zip(feeds, tensors, strict=True))).values())
 
     tensors = {name: torch.tensor(array) for name, array in feeds.items()}
-    axes = {name: _dynamic_axes(name, family.call is _decode) for name in feeds}
     is_dynamo = exporter == "dynamo"
     sizes = {"dynamic_shapes": (tuple(axes.values()),)} if is_dynamo else {"dynamic_axes": axes}
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
@@ -128,7 +139,7 @@ def export(family: Family, model: Any, exporter: str, path: Path) -> None:
             tuple(tensors.values()),
             str(path),
             input_names=list(feeds),
-            output_names=list(family.call(model, tensors)),
+            output_names=list(call(model, tensors)),
             dynamo=is_dynamo,
             external_data=False,
             **sizes,
@@ -150,4 +161,4 @@ def exported(name: str, exporter: str) -> Path:
     def write(path: Path) -> None:
         export(family, runtimes.pretrained(family.architecture, folder), exporter, path)
 
-    return exports.cached(folder, f"{exporter} {inspect.getsource(export)}", write)
+    return exports.cached(folder, f"{exporter} {inspect.getsource(write_onnx)}", write)

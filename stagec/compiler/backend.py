@@ -71,7 +71,7 @@ def _compile_for_gpu(plan: Schedule, target: GpuTarget, log: StepLog) -> Executa
         from stagec.runtime.cuda.executable import GpuCode, GpuExecutable
         from stagec.runtime.cuda.interface import DeviceCode
 
-    recipes, linkage = _compile_recipes(plan, target.host)
+    recipes, linkage = compile_recipes(plan, target.host)
     with nvvm.kernel_context():
         kernels, host, linkage = gpu_host.generate(plan, target, linkage)
         log.done("codegen", kernels)
@@ -86,7 +86,7 @@ def _compile_for_gpu(plan: Schedule, target: GpuTarget, log: StepLog) -> Executa
     return GpuExecutable(plan.program, linkage, recipes, stats, gpu_code=code, host=host)
 
 
-def _compile_recipes(plan: Schedule, target: CpuTarget) -> tuple[MachineCode, Linkage]:
+def compile_recipes(plan: Schedule, target: CpuTarget) -> tuple[MachineCode, Linkage]:
     """Compiles the recipes, which prepare the weights, for the CPU: binding needs no GPU."""
     with cpu.kernel_context(), machine.Parts(target) as compiled:
         kernels, linkage = cpu_host.generate(plan, target, only_recipes=True)

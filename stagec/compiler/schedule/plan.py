@@ -11,6 +11,7 @@ from stagec.compiler.schedule.functions import Function, with_table
 from stagec.compiler.schedule.memory import plan_memory
 from stagec.compiler.schedule.steps import StepWriter
 from stagec.ir import dims, scopes
+from stagec.ir.caching import computed_once
 from stagec.ir.graph import Graph, Node, Value
 from stagec.runtime.program import Fallible, Frame, Launch, Place, Program, SizeCheck, Stored
 from stagec.runtime.steps import Step
@@ -33,7 +34,7 @@ class Schedule:
     def entry(self) -> Function:
         return next(reversed(self.functions.values()))
 
-    @property
+    @computed_once
     def recipes(self) -> set[int]:
         """The numbers of the functions that binding runs."""
         return {item.recipe for item in self.program.stored if item.recipe is not None}

@@ -176,6 +176,8 @@ def _hand_over(
         if target.kind == source.kind == "block":
             yield steps.Move(target.number, source.number)
             continue
+        if target.kind == "block":
+            yield steps.Allocate(target.number, value.type.nbytes)
         yield steps.Copy(target, source, value.type.nbytes)
         if source.kind == "block":
             yield steps.Free(source.number)

@@ -74,7 +74,7 @@ class Caller(Workspace):
         assert linkage.size_words is not None
         self._program, self._frame = program, len(program.frames) - 1
         self._entry = code.entries[self._frame]
-        self._calls_back |= program.blocks > 0
+        self._calls_back |= bool(program.late_dims)
         table = (ctypes.c_int64 * linkage.size_words)()
         self._context[Context.SIZES] = ctypes.addressof(table)
         self._values = _Dims(program.all_dims, table)

@@ -13,7 +13,8 @@ from stagec.errors import OutOfMemoryError
 from stagec.runtime.cpu.machine_code import Library
 from stagec.support import config
 
-_ALIGNMENT = 128
+#: The state of a pool begins at a multiple of this.
+POOL_ALIGNMENT = 128
 
 # A pool's memory is not Python's: that is freed at exit, while workers may still be spinning.
 _libc = ctypes.CDLL(None)
@@ -51,12 +52,12 @@ class ThreadPool:
 
     def __init__(self, code: bytes, threads: int) -> None:
         routines = _link(code)
-        memory: int | None = _calloc(routines.size(threads) + _ALIGNMENT, 1)
+        memory: int | None = _calloc(routines.size(threads) + POOL_ALIGNMENT, 1)
         if memory is None:
             raise OutOfMemoryError(f"a pool of {threads} threads cannot be allocated")
         self.threads = threads
         self.entry = routines.parallel
-        self.state = memory + -memory % _ALIGNMENT
+        self.state = memory + -memory % POOL_ALIGNMENT
         routines.open(self.state, threads, signal.SIG_SETMASK)
         weakref.finalize(self, _retire, routines, self.state, memory, os.getpid()).atexit = False
 
@@ -67,25 +68,24 @@ def _retire(routines: _Routines, state: int, memory: int, owner: int) -> None:
     _free(memory)
 
 
-_current: ThreadPool | None = None
+#: The latest pools, by their threads. Callers with counts of their own may take turns.
+_pools: dict[int, ThreadPool] = {}
+_POOLS_KEPT = 4
 
 
 def current_pool(code: bytes) -> ThreadPool:
     """The pool for a run that starts now. `code` is from `lowering.cpu.compile_thread_pool`.
 
-    A new thread count gives a new pool. The old one lives until the last run on it has returned,
-    as does a spare one that is made when two threads race here.
+    A pool that is dropped here lives until the last run on it has returned, as does a spare one
+    that is made when two threads race.
     """
-    global _current
-    pool, threads = _current, config.threads_for_a_run()
-    if pool is None or pool.threads != threads:
-        pool = _current = ThreadPool(code, threads)
+    threads = config.threads_for_a_run()
+    pool = _pools.get(threads)
+    if pool is None:
+        if len(_pools) >= _POOLS_KEPT:
+            _pools.clear()
+        pool = _pools[threads] = ThreadPool(code, threads)
     return pool
 
 
-def _forget_pool() -> None:
-    global _current
-    _current = None
-
-
-os.register_at_fork(after_in_child=_forget_pool)
+os.register_at_fork(after_in_child=_pools.clear)

@@ -2,6 +2,6 @@
 
 A new kernel is a file here and an entry of `GENERATORS` in `generators.py`. All generators
 build on `kernel.py`, and those that multiply matrices also on `tiles.py`, whose shapes stand in
-`blocking.py`. `host.py` and `host_routines.py` emit the code that launches the kernels. The page
-"CPU kernels" of the manual describes each generator.
+`blocking.py`. `host/` emits the code that launches the kernels. The page "CPU kernels" of the
+manual describes each generator.
 """

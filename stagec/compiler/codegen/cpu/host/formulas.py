@@ -17,7 +17,7 @@ from typing import Any
 from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.cpu.host.routines import fail, has_not_failed
+from stagec.compiler.codegen.cpu.host.routines import call_unoptimized, fail, has_not_failed
 from stagec.compiler.codegen.math.arithmetic import floor_divide
 from stagec.ir import dims
 from stagec.ir.dims import Atom, Dim, Size
@@ -143,7 +143,7 @@ class Formulas:
         """Emits the call that evaluates them. It does nothing in a run that has failed."""
         if self._words:
             start = self._table.add_constants([*self._words, _Operation.END])
-            b.call_routine("evaluate", _evaluate, context, start)
+            call_unoptimized(b, "evaluate", _evaluate, context, start)
 
 
 def _evaluate(b: Builder, context: Ptr, start: Val) -> None:

@@ -12,8 +12,8 @@ from functools import partial
 
 from stagec.compiler.codegen.builder.builder import Builder, Parameters
 from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
-from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.cpu.host.routines import has_not_failed
+from stagec.compiler.codegen.builder.values import Operand, Val
+from stagec.compiler.codegen.cpu.host.routines import fail, has_not_failed
 from stagec.ir.dtypes import DType
 from stagec.runtime.cpu.interface import Context
 
@@ -40,10 +40,15 @@ def check_indices(
             shared[_Word.HAS_BAD] = 0
             _scan(b, context, indices.dtype, shared, count.ceil_divide(_TASK))
         with b.when(shared[_Word.HAS_BAD].ne(0)), b.loop(0, count) as i:
-            index = indices[i]
-            with b.when((_margin(index, wrap, highest) < 0) & has_not_failed(context)):
-                context[Context.FAILED_CHECK] = code
-                context[Context.BAD_INDEX] = index.to(DType.int64)
+            check_index(b, context, code, indices[i], wrap, highest)
+
+
+def check_index(
+    b: Builder, context: Ptr, code: Operand, index: Val, wrap: Val, highest: Val
+) -> None:
+    """Like `check_indices`, for a single index. It is short enough to stand in line."""
+    with b.when((_margin(index, wrap, highest) < 0) & has_not_failed(context)):
+        fail(context, code, index.to(DType.int64))
 
 
 def _scan(b: Builder, context: Ptr, dtype: DType, shared: Ptr, tasks: Val) -> None:

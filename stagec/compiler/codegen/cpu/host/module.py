@@ -12,8 +12,10 @@ from stagec.compiler.codegen.builder.builder import Builder, Unit
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.cpu.generators import EmittedKernel, emit_kernel
 from stagec.compiler.codegen.cpu.host import routines
+from stagec.compiler.codegen.cpu.host.emitter import WORDS, Shared
 from stagec.compiler.codegen.cpu.host.entry import CONSTANTS_SYMBOL, Entry
-from stagec.compiler.codegen.cpu.host.functions import WORDS, FunctionEmitters, early_scratch
+from stagec.compiler.codegen.cpu.host.functions import emit_function, looping_functions
+from stagec.compiler.codegen.cpu.host.launching import early_scratch
 from stagec.compiler.schedule.launches import LinkageTables
 from stagec.compiler.schedule.plan import Schedule
 from stagec.ir import dims
@@ -48,20 +50,20 @@ def generate(
         return kernels[number]
 
     entry, polls = Entry(schedule, tables), not only_recipes and routines.may_run_long(schedule)
-    emitters, recipes = FunctionEmitters(schedule, unit, entry, kernel, polls), schedule.recipes
+    shared = Shared(schedule, unit, entry, kernel, polls, looping_functions(schedule))
     entries, launched = {}, set()
     for function in schedule.functions.values():
-        if function.number in recipes:
-            body = partial(_recipe, emitters.emit(function), polls)
+        if function.number in schedule.recipes:
+            body = partial(_recipe, emit_function(shared, function), polls)
             name = f"stagec_recipe{function.number}"
             entries[function.number] = unit.routine(name, [WORDS, WORDS], body, exported=True)
         elif not only_recipes:
-            emitters.emit(function)
+            emit_function(shared, function)
             steps = with_nested(schedule.steps[function.number])
             launched |= {step.kernel for step in steps if isinstance(step, RunKernel)}
     scratch = frozenset(size for size in map(early_scratch, kernels.values()) if size is not None)
     if not only_recipes:
-        body = partial(entry.emit, emitters.names[schedule.entry.number], scratch, polls)
+        body = partial(entry.emit, shared.names[schedule.entry.number], scratch, polls)
         name = unit.routine("stagec_entry", [WORDS, WORDS, DType.int64], body, exported=True)
         routines.leave_unoptimized(unit)
         entries[schedule.entry.number] = name

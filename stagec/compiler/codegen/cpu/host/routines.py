@@ -6,7 +6,8 @@ A program that may run long calls back into Python between its kernels, so that 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from stagec.compiler.codegen.builder.builder import Builder, Unit
 from stagec.compiler.codegen.builder.pointers import Ptr
@@ -43,12 +44,32 @@ def leave_unoptimized(unit: Unit) -> None:
         function.attributes[name] = unit.attribute("unit")
 
 
+def call_unoptimized(b: Builder, name: str, body: Callable[..., None], *arguments: Any) -> None:
+    """`Builder.call_routine`, for a routine that takes little of a run."""
+    count = len(b.unit.body.operations)
+    b.call_routine(name, body, *arguments)
+    if len(b.unit.body.operations) > count:
+        leave_unoptimized(b.unit)
+
+
 def launch(b: Builder, context: Ptr, number: Val, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
     """Runs a kernel's tasks."""
     with b.when(has_not_failed(context) & (tasks > 0)):
         _observe(b, context, number, arguments)
         _run_tasks(b, context, kernel, arguments, tasks)
         _observe(b, context, -1, arguments)
+
+
+def launch_one(b: Builder, context: Ptr, number: Val, kernel: Ptr, arguments: Ptr) -> None:
+    """Runs a kernel that has just one task."""
+    with b.when(has_not_failed(context)):
+        _observe(b, context, number, arguments)
+        run_one(b, context, kernel, arguments)
+        _observe(b, context, -1, arguments)
+
+
+def run_one(b: Builder, context: Ptr, kernel: Ptr | str, arguments: Ptr) -> None:
+    b.call(kernel, arguments, 0, (context + Context.SCRATCH).load_pointer())
 
 
 def launch_rounds(
@@ -140,10 +161,16 @@ def start_polling(context: Ptr) -> None:
     context[Context.POLLED_AT] = 0
 
 
-def poll_if_due(b: Builder, context: Ptr, launch: Launch) -> None:
-    """Counts a launch. A large one makes the run read the clock at once."""
-    ticks = 1 if _most_work(launch) <= _SMALL_KERNEL else _SMALL_PER_READING + 1
-    b.call_routine("count_down", _count_down, context, ticks)
+def poll_before(b: Builder, context: Ptr, launch: Launch) -> None:
+    """A large launch makes the run read the clock at once."""
+    if _most_work(launch) > _SMALL_KERNEL:
+        b.call_routine("count_down", _count_down, context, _SMALL_PER_READING + 1)
+
+
+def count_small(b: Builder, context: Ptr, launches: Iterable[Launch]) -> None:
+    """Counts the small ones among a function's launches, all at its start."""
+    if count := sum(_most_work(launch) <= _SMALL_KERNEL for launch in launches):
+        b.call_routine("count_down", _count_down, context, count)
 
 
 def _count_down(b: Builder, context: Ptr, ticks: Val) -> None:

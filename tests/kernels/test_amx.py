@@ -1,7 +1,6 @@
 """Matmuls and convolutions by AMX, whose machine code is emulated unless this CPU has the unit."""
 
 import platform
-import sys
 
 import ml_dtypes
 import numpy as np
@@ -21,14 +20,6 @@ from tests.kernels.test_dots import extremes, summed_in
 
 pytestmark = pytest.mark.cpu_only
 BFLOAT16 = ml_dtypes.bfloat16
-
-
-@pytest.fixture
-def unit():
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        pytest.skip("the machine code is for Linux on x86-64")
-    with emulated_amx.with_amx() as emulated:
-        yield emulated
 
 
 @pytest.mark.parametrize(
@@ -118,7 +109,7 @@ def test_reads_stay_in_bounds_whatever_others_left_in_the_unit(unit, monkeypatch
         assert set(unit.configurations) == {expected}
 
 
-@pytest.mark.any_host
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only its own assembler is loaded")
 @pytest.mark.parametrize(("dtype", "mnemonic"), [("int8", "tdpbusd"), ("bfloat16", "tdpbf16ps")])
 def test_features_choose_amx(dtype, mnemonic):
     base = targets.named_target("x86-64-v4")

@@ -25,9 +25,7 @@ GROUP_TAIL = 2
 #: What `vpdpbusd`, which takes no signed weights, finds added to each of 8 bits.
 UNSIGNED_SHIFT = 128
 #: The terms that each instruction adds in one step.
-STEP_TERMS = {"pmaddwd": 2, "vpdpbusd": 4, "sdot": 4}
-#: The dtype of the panels that each takes.
-_PANEL_DTYPES = {"pmaddwd": DType.int8, "vpdpbusd": DType.uint8, "sdot": DType.int8}
+STEP_TERMS = {"pmaddwd": 2, "vpdpbusd": 4, "sdot": 4, "smmla": 8}
 
 
 class RoundGroups(Op):
@@ -97,19 +95,23 @@ class GroupedMatMul(Packed):
     @property
     def rounding(self) -> RoundGroups:
         """The op that makes the left operand."""
-        return RoundGroups(self.group_size, STEP_TERMS[self.instruction])
+        return RoundGroups(self.group_size, min(self.terms, 4))
+
+    @property
+    def terms(self) -> int:
+        return STEP_TERMS[self.instruction]
 
     def panel_shape(self, panels: ShapedType) -> tuple[int, int]:
         """The rows of a panel for each group, and the columns of a panel."""
-        rounding, row = self.rounding, int(panels.shape[-1])
-        return rounding.group_words - GROUP_TAIL, row // rounding.terms
+        return self.group_size // self.terms, int(panels.shape[-1]) // self.terms
 
     def infer(self, rules: Rules, words: TensorType, panels: TensorType) -> TensorType:
         if self.instruction not in STEP_TERMS:
             raise InvalidValueError(f"the instructions are {', '.join(STEP_TERMS)}")
-        if words.dtype is not DType.int32 or panels.dtype is not _PANEL_DTYPES[self.instruction]:
+        codes = DType.uint8 if self.instruction == "vpdpbusd" else DType.int8
+        if words.dtype is not DType.int32 or panels.dtype is not codes:
             raise InvalidTypeError(f"{self.instruction} takes no {words.dtype} with {panels.dtype}")
-        if panels.rank < 3 or not panels.is_static or panels.shape[-1] % self.rounding.terms:
+        if panels.rank < 3 or not panels.is_static or panels.shape[-1] % self.terms:
             raise ShapeError("the panels need three axes or more of fixed sizes, and whole steps")
         self.rounding.infer(rules, TensorType(DType.float32, (self.group_size,)))
         (*batch, count, rows, _), (group_rows, width) = panels.shape, self.panel_shape(panels)
@@ -134,4 +136,4 @@ class GroupedMatMul(Packed):
         """The weights as `[..., panels, steps, columns, terms]`."""
         shift = UNSIGNED_SHIFT if panels.dtype == np.uint8 else 0
         weights: Array = panels.astype(int) - shift
-        return weights.reshape(*panels.shape[:-1], -1, self.rounding.terms)
+        return weights.reshape(*panels.shape[:-1], -1, self.terms)

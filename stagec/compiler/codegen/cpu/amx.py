@@ -28,11 +28,14 @@ _INSTRUCTIONS = {
     (DType.uint8, DType.int8): "tdpbusd",
     (DType.bfloat16, DType.bfloat16): "tdpbf16ps",
 }
+_LOAD, _STREAM = "tileloadd ($0,$1), %tmm{}", "tileloaddt1 ($0,$1), %tmm{}"
+_STORE = "tilestored %tmm{}, ($0,$1)"
 #: The registers of the sums by their half of a band and of a panel, and those of the operands.
 _SUMS, _LEFT, _RIGHT = ((0, 1), (2, 3)), (4, 5), (6, 7)
 #: A configuration names its palette, and has each register's bytes of a row and its rows.
 _CONFIGURATION_BYTES, _PALETTE, _ROW_BYTES_AT, _ROWS_AT = 64, 1, 16, 48
 _WORD_BYTES = 4
+_STEPS_AHEAD = 64
 
 
 def serves(target: CpuTarget, factors: DType) -> bool:
@@ -65,40 +68,59 @@ class Band:
                 has_half[_ROWS_AT + register] = 1
         half, place = self._half.to(DType.uint8), b.stack(DType.uint8, _CONFIGURATION_BYTES)
         place.store(b.vector(has_half, DType.uint8).ne(0).select(half, b.vector(fixed, half.dtype)))
-        _run(b, "ldtilecfg", place)
+        _run(b, "ldtilecfg ($0)", place)
 
     def clear(self, vectors: int) -> None:
         for registers in _SUMS:
             for register in registers[:vectors]:
-                _run(self._builder, "tilezero", register)
+                _run(self._builder, f"tilezero %tmm{register}")
 
     def load(self, sums: Matrix, vectors: int) -> None:
-        self._move_sums("tileloadd64", sums, vectors)
+        self._move_sums(_LOAD, sums, vectors)
 
     def store(self, sums: Matrix, vectors: int) -> None:
-        self._move_sums("tilestored64", sums, vectors)
+        self._move_sums(_STORE, sums, vectors)
 
     def add(self, left: Matrix, right: Matrix, vectors: int, streams: bool = False) -> None:
         """Adds `steps` steps. If `right` `streams` by, it does not displace `left` in the cache."""
         for half, rows in enumerate(self._halves(left)):
-            self._move("tileloadd64", _LEFT[half], rows, left.stride)
+            self._move(_LOAD, _LEFT[half], rows, left.stride)
             for vector in range(vectors):
                 if half == 0:
-                    load = "tileloaddt164" if streams else "tileloadd64"
+                    load = _STREAM if streams else _LOAD
                     self._move(load, _RIGHT[vector], right.start + vector * SIDE, right.stride)
-                registers = _SUMS[half][vector], _LEFT[half], _RIGHT[vector]
-                _run(self._builder, self._instruction, *registers)
+                registers = _RIGHT[vector], _LEFT[half], _SUMS[half][vector]
+                _run(
+                    self._builder, self._instruction + " %tmm{}, %tmm{}, %tmm{}".format(*registers)
+                )
 
     def _halves(self, matrix: Matrix) -> tuple[Ptr, Ptr]:
         return matrix.start, matrix.row(self.count - self._half)
 
-    def _move_sums(self, name: str, sums: Matrix, vectors: int) -> None:
+    def _move_sums(self, move: str, sums: Matrix, vectors: int) -> None:
         for registers, rows in zip(_SUMS, self._halves(sums), strict=True):
             for vector in range(vectors):
-                self._move(name, registers[vector], rows + vector * SIDE, sums.stride)
+                self._move(move, registers[vector], rows + vector * SIDE, sums.stride)
 
-    def _move(self, name: str, register: int, start: Ptr, stride: Val) -> None:
-        _run(self._builder, name, register, start, stride * _WORD_BYTES)
+    def _move(self, move: str, register: int, start: Ptr, stride: Val) -> None:
+        _run(self._builder, move.format(register), start, stride * _WORD_BYTES)
+
+
+def strips(width: int) -> list[tuple[int, int]]:
+    """The parts of a panel that a band sums at once: the first column of each, and its vectors."""
+    return [(column, min((width - column) // SIDE, 2)) for column in range(0, width, 2 * SIDE)]
+
+
+def fetch_ahead(first: Val, panel: Matrix, steps: int) -> None:
+    """Asks for `steps` rows further down a panel, if the band's `first` row is 0.
+
+    Later bands find the panel in the cache.
+    """
+    assert panel.stride.known is not None
+    width = int(panel.stride.known)
+    with first.builder.when(first.eq(0)):
+        for word in range(_STEPS_AHEAD * width, (_STEPS_AHEAD + steps) * width, SIDE):
+            (panel.start + word).prefetch(2)
 
 
 @contextmanager
@@ -110,21 +132,18 @@ def each_band(rows: Val, steps: int, left: DType, right: DType) -> Iterator[tupl
         with b.when(first.eq(0) | (band.count < BAND)):  # That takes hundreds of cycles.
             band.configure()
         yield first, band
+    _run(b, "tilerelease")  # That spares the system from saving the registers.
 
 
-@contextmanager
-def releasing(b: Builder) -> Iterator[None]:
-    """Releases the unit afterwards, which spares the system from saving its registers."""
-    yield
-    _run(b, "tilerelease")
+def _run(b: Builder, instruction: str, *operands: Handle) -> None:
+    """Emits an instruction in AT&T's syntax, in which `$0` and `$1` are the `operands`.
 
-
-def _run(b: Builder, name: str, *operands: Handle | int) -> None:
-    """An int is the number of a register."""
-    values = [b.constant(x, DType.int8) if isinstance(x, int) else x for x in operands]
+    LLVM's intrinsics would not do. After it has allocated registers, it may rename a tile register
+    to another one that seems free, but has a different shape.
+    """
     attributes = {
-        "intrin": f'"llvm.x86.{name}"',
-        "op_bundle_sizes": "array<i32>",
-        "operandSegmentSizes": f"array<i32: {len(values)}, 0>",
+        "asm_string": f'"{instruction}"',
+        "constraints": f'"{"r," * len(operands)}~{{memory}}"',
+        "has_side_effects": "unit",
     }
-    b.emit("llvm.call_intrinsic", values, [], attributes)
+    b.emit("llvm.inline_asm", operands, [], attributes)

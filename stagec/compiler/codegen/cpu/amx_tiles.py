@@ -25,8 +25,6 @@ FEWEST_ROWS = 4
 #: The most words of a copied row. One more vector spreads the rows over the sets of the cache.
 _MOST_STEPS = 256
 _COPY_STRIDE = _MOST_STEPS + SIDE
-#: How far the first band fetches ahead, in rows of a panel. Later bands find the panels in cache.
-_STEPS_AHEAD = 4 * SIDE
 
 
 class AmxTiling(DotTiling):
@@ -74,34 +72,28 @@ class AmxTiling(DotTiling):
         with b.when(whole < depth):
             last.fill(0, SIDE * width, b.constant(0, DType.int32, SIDE))
 
-        def sum_vectors(band: Band, panel: Ptr, sums: Matrix, column: int, is_new: Val) -> None:
-            vectors = min((width - column) // SIDE, 2)
-            sums = Matrix(sums.start + column, sums.stride)
+        def sum_strip(band: Band, first: Val, panel: Val, column: int, vectors: int) -> None:
+            sums = Matrix(product.row(first) + panel * width + column, product.stride)
 
-            def add(step: Val, right: Ptr) -> None:
-                own_rows = Matrix(copy.start + step, copy.stride)
-                band.add(own_rows, Matrix(right + column, b.index(width)), vectors, streams=True)
+            def add(step: Val, weights: Matrix) -> None:
+                band.add(Matrix(copy.start + step, copy.stride), weights, vectors, streams=True)
 
             b.branch(accumulate, lambda: band.load(sums, vectors), lambda: band.clear(vectors))
             with b.loop(0, whole, SIDE) as step:
-                if column == 0:
-                    with b.when(is_new):
-                        for line in range(0, SIDE * width, SIDE):
-                            (panel + step * width + (_STEPS_AHEAD * width + line)).prefetch(2)
-                add(step, panel + step * width)
+                weights = Matrix(panels.row(panel) + column, b.index(width)).from_row(step)
+                amx.fetch_ahead(first, weights, SIDE)
+                add(step, weights)
             with b.when(whole < depth):
-                add(whole, last)
+                add(whole, Matrix(last + column, b.index(width)))
             band.store(sums, vectors)
 
-        with amx.releasing(b), amx.each_band(rows, SIDE, dot.left, dot.right) as (first, band):
+        with amx.each_band(rows, SIDE, dot.left, dot.right) as (first, band):
             _copy_rows(left.from_row(first), band.count, depth, copy)
-            with b.loop(0, columns.ceil_divide(width)) as number:
-                panel = panels.row(number)
+            with b.loop(0, columns.ceil_divide(width)) as panel:
                 with b.loop(0, (depth - whole) * width, SIDE) as i:
-                    (last + i).store((panel + whole * width + i).load(SIDE))
-                sums = Matrix(product.row(first) + number * width, product.stride)
-                for column in range(0, width, 2 * SIDE):
-                    sum_vectors(band, panel, sums, column, first.eq(0))
+                    (last + i).store((panels.row(panel) + whole * width + i).load(SIDE))
+                for column, vectors in amx.strips(width):
+                    sum_strip(band, first, panel, column, vectors)
 
 
 def _copy_rows(left: Rows, count: Val, depth: Val, copy: Matrix) -> None:

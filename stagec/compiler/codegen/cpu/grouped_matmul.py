@@ -6,17 +6,18 @@ of the product, which stays in the first cache.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from functools import partial
 
 from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.cpu import dots
+from stagec.compiler.codegen.cpu import amx, amx_groups, dots, row_pairs
+from stagec.compiler.codegen.cpu.blocking import blocking_for
 from stagec.compiler.codegen.cpu.kernel import Kernel
-from stagec.compiler.codegen.cpu.rows import Matrix, Rows
+from stagec.compiler.codegen.cpu.rows import Matrix, Rows, consecutive
 from stagec.compiler.codegen.cpu.tiled_matmul import TiledMatMul
-from stagec.compiler.codegen.cpu.tiles import Tile, Tiling
-from stagec.ir import ops
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tile, Tiling
+from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
@@ -26,6 +27,8 @@ from stagec.runtime.target import CpuTarget
 
 #: The terms of a block of the depth.
 _BLOCK_TERMS = 768
+#: How many bytes of its panels a single row fetches ahead.
+_ROW_AHEAD = 512
 
 
 def emit_grouped_matmul(kernel: Kernel, node: Node) -> None:
@@ -36,8 +39,15 @@ class _GroupedMatMul(TiledMatMul):
     """Its depth counts the words of the left operand."""
 
     def _choose_tiling(self) -> Tiling:
-        assert isinstance(self.node.op, ops.GroupedMatMul)
-        return _GroupedTiling(self.kernel.target, self.rows, self.node.op, self.right.type)
+        op, target, panels = self.node.op, self.kernel.target, self.right.type
+        assert isinstance(op, ops.GroupedMatMul)
+        if op.instruction == "smmla":
+            return _PairTiling(target, self.rows, op, panels)
+        fewest = amx_groups.fewest_rows(op.rounding.group_words - GROUP_TAIL)
+        has_amx = op.instruction == "vpdpbusd" and amx.serves(target, DType.int8)
+        if has_amx and fewest is not None and dims.bounds(self.rows)[1] >= fewest:
+            return _AmxTiling(self.kernel, self.rows, op, panels, fewest)
+        return _GroupedTiling(target, self.rows, op, panels)
 
     def _most_depth(self) -> int:
         assert isinstance(self.node.op, ops.GroupedMatMul)
@@ -57,6 +67,7 @@ class _GroupedTiling(Tiling):
         self.lanes, self.row_length = target.lanes(DType.int32), int(panels.shape[-1])
         self.group_words = op.rounding.group_words
         self.steps = self.group_words - GROUP_TAIL
+        self._by_lane = blocking_for(target).multiplies_by_lane
 
     def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
         return column // self.width, row // self.group_words * self.group_rows
@@ -93,12 +104,21 @@ class _GroupedTiling(Tiling):
         self, b: Builder, rows: list[Ptr], panels: list[Ptr], ahead: Val, product: Matrix
     ) -> None:
         """Adds one group to the product. The next tile's panels are `ahead` of these."""
-        vectors = len(panels) * self.width // self.lanes
-        sums = [self._start(row) for row in rows for _ in range(vectors)]
-        sums = self._sum_steps(range(self.steps), rows, panels, ahead, sums)
-        for i, row in enumerate(rows):
-            floats = (total.to(DType.float32) for total in sums[i * vectors : (i + 1) * vectors])
-            self._add_scaled(row, product.row(b.index(i)), floats)
+        for i, vectors in enumerate(self._sum_group(rows, panels, ahead)):
+            scale = self._scale(rows[i])
+            for vector, sums in enumerate(vectors):
+                place = product.row(b.index(i)) + vector * self.lanes
+                place.store(b.fma(sums.to(DType.float32), scale, place.load(self.lanes)))
+
+    def _scale(self, row: Ptr) -> Val:
+        return row.cast(DType.float32)[self.steps]
+
+    def _fetch(self, places: list[Ptr], height: int, ahead: Val) -> None:
+        for place in places:
+            if height == 1:
+                (place + _ROW_AHEAD).prefetch()
+            else:
+                (place + ahead).prefetch(2)
 
     def _start(self, row: Ptr) -> Val:
         """Where a sum begins, so that the shift of unsigned weights cancels."""
@@ -109,30 +129,84 @@ class _GroupedTiling(Tiling):
     def _multiply_add(self, factor: Val, row: Val, sums: Val) -> Val:
         return dots.add_products(self.instruction, row, factor.spread(self.lanes), sums)
 
-    def _sum_steps(
-        self, steps: range, rows: list[Ptr], panels: list[Ptr], ahead: Val, sums: list[Val]
-    ) -> list[Val]:
-        """Adds `steps` to the `sums`, which are those of each row in turn."""
-        # A turn takes a cache line. But LLVM would regroup plain additions, and spill.
-        is_fused = self.instruction in ("vpdpbusd", "sdot")
+    def _sum_group(self, rows: list[Ptr], panels: list[Ptr], ahead: Val) -> list[list[Val]]:
+        """The vectors of each row's sums."""
+        # A turn takes a cache line, or a vector of factors. But LLVM would regroup the plain
+        # additions of `pmaddwd`, and spill.
         in_line = CACHE_LINE // (self.row_length * self.stored.itemsize)
-        unroll = 2 if is_fused or (len(rows) < self.height and in_line > 1) else 1
+        is_paired = self.instruction == "vpdpbusd" or (len(rows) < self.height and in_line > 1)
+        unroll = self._unroll if self._by_lane else 2 if is_paired else 1
 
         def turn(k: Val, sums: list[Val]) -> list[Val]:
             places = [panel + k * self.row_length for panel in panels]
-            for place in places:
-                (place + ahead).prefetch(2)
             for shift in range(unroll):
+                if shift % 2 == 0:
+                    self._fetch([x + shift * self.row_length for x in places], len(rows), ahead)
                 columns = [y for x in places for y in self._weights(x + shift * self.row_length)]
-                factors, totals = ((row + k)[shift] for row in rows), iter(sums)
+                factors, totals = consecutive(rows, k, shift), iter(sums)
                 sums = [self._multiply_add(x, y, next(totals)) for x in factors for y in columns]
             return sums
 
-        return ahead.builder.fold(steps.start, steps.stop, sums, turn, unroll, runs=True)
+        count = len(panels) * self.width // self.lanes
+        starts = [self._start(row) for row in rows for _ in range(count)]
+        sums = ahead.builder.fold(0, self.steps, starts, turn, unroll, runs=True)
+        return [sums[first : first + count] for first in range(0, len(sums), count)]
 
-    def _add_scaled(self, row: Ptr, line: Ptr, sums: Iterator[Val]) -> None:
-        """Adds a row's `sums`, times the scale of its group, to its `line` of the product."""
-        scale = row.cast(DType.float32)[self.steps]
-        for vector, total in enumerate(sums):
-            place = line + vector * self.lanes
-            place.store(row.builder.fma(total, scale, place.load(self.lanes)))
+
+class _PairTiling(_GroupedTiling):
+    """The tiles for `smmla`, whose step is two words of a row."""
+
+    def _sum_group(self, rows: list[Ptr], panels: list[Ptr], ahead: Val) -> list[list[Val]]:
+        size = self.lanes * DType.int32.itemsize
+
+        def columns(step: Val) -> list[Val]:
+            places = [panel + step * self.row_length for panel in panels]
+            self._fetch(places, len(rows), ahead)
+            return [(x + i).load(size) for x in places for i in range(0, self.row_length, size)]
+
+        return row_pairs.sum_group(rows, self.group_rows, columns, len(panels) * self.width)
+
+
+class _AmxTiling(_GroupedTiling):
+    """With `fewest` rows or more, AMX sums the groups. The result has the same bits."""
+
+    has_matrix_unit = True
+
+    def __init__(
+        self, kernel: Kernel, rows: Size, op: ops.GroupedMatMul, panels: ShapedType, fewest: int
+    ) -> None:
+        super().__init__(kernel.target, rows, op, panels)
+        self.height, self._has_few_rows = amx.BAND, kernel.indexer.is_negative(rows - fewest)
+        self._vectors = _GroupedTiling(kernel.target, dims.minimum(rows, fewest - 1), op, panels)
+
+    def multiply(self, b: Builder, block: BlockProduct) -> None:
+        by_bands = partial(b.call_routine, f"amx_{self._name_for(block.left)}", self._bands, block)
+        b.branch(self._has_few_rows, partial(self._vectors.multiply, b, block), by_bands)
+
+    def _bands(self, b: Builder, block: BlockProduct) -> None:
+        rows, columns, depth, left, panels, product, accumulate = block
+        assert isinstance(left, Matrix)
+        width, steps = self.width, amx_groups.steps_at_once(self.steps)
+        groups = depth // self.group_words
+
+        def add_scaled(row: Ptr, _: int, sums: Val, total: Val) -> Val:
+            return b.fma((sums + self._start(row)).to(DType.float32), self._scale(row), total)
+
+        def group_at(first: Val, panel: Ptr, number: Val) -> amx_groups.Group:
+            words = Matrix(left.row(first) + number * self.group_words, left.stride)
+            weights = Matrix(panel + number * (self.steps * width), b.index(width))
+            fetch = partial(amx.fetch_ahead, first, weights, self.steps)
+            return amx_groups.Group(words, weights, add_scaled, fetch)
+
+        with (
+            amx.each_band(rows, steps, DType.int8, self.stored) as (first, band),
+            b.loop(0, columns.ceil_divide(width)) as number,
+        ):
+            panel = panels.row(number).cast(DType.int32)
+            sums = Matrix(product.row(first) + number * width, product.stride)
+            with b.when(~accumulate), b.loop(0, band.count) as row:
+                sums.row(row).fill(0, width, b.constant(0, self.dtype, self.lanes))
+            for column, vectors in amx.strips(width):
+                own_groups = partial(group_at, first, panel + column)
+                own_sums = Matrix(sums.start + column, sums.stride)
+                amx_groups.add_groups(band, groups, self.steps, own_groups, own_sums, vectors)

@@ -6,7 +6,7 @@ A vector of sums is thus a square of 2 by 2, and the squares are made rows again
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
@@ -17,12 +17,12 @@ from stagec.ir.dtypes import DType
 from stagec.runtime.target import CpuTarget
 
 
-def pair_zeros(b: Builder, rows: int, columns: int) -> list[Val]:
-    """The sums that `add_pairs` begins with: a vector for each two rows and two columns."""
+def _pair_zeros(b: Builder, rows: int, columns: int) -> list[Val]:
+    """The sums that `_add_pairs` begins with: a vector for each two rows and two columns."""
     return [b.constant(0, DType.int32, 4)] * ((rows + 1) // 2 * columns // 2)
 
 
-def add_pairs(instruction: str, rows: list[Val], columns: list[Val], sums: list[Val]) -> list[Val]:
+def _add_pairs(instruction: str, rows: list[Val], columns: list[Val], sums: list[Val]) -> list[Val]:
     """Adds one step, which is a word of each of `rows`, and two words in each of `columns`."""
     b, totals = rows[0].builder, iter(sums)
     pairs = (b.join([rows[i], rows[min(i + 1, len(rows) - 1)]]) for i in range(0, len(rows), 2))
@@ -36,8 +36,8 @@ def multiply_pairs(instruction: str, rows: Val, columns: Val, sums: Val) -> Val:
     return sums.builder.intrinsic(name, [sums, *operands], sums.dtype, sums.lanes)
 
 
-def rows_of_pairs(sums: list[Val], rows: int) -> list[list[Val]]:
-    """The `sums` of `add_pairs`, as the vectors of each row."""
+def _rows_of_pairs(sums: list[Val], rows: int) -> list[list[Val]]:
+    """The `sums` of `_add_pairs`, as the vectors of each row."""
     across = len(sums) // ((rows + 1) // 2)
 
     def vectors(row: int) -> list[Val]:
@@ -46,6 +46,22 @@ def rows_of_pairs(sums: list[Val], rows: int) -> list[list[Val]]:
         return [x.shuffle(y, lanes) for x, y in zip(own[::2], own[1::2], strict=True)]
 
     return list(map(vectors, range(rows)))
+
+
+def sum_group(
+    rows: list[Ptr], steps: int, columns_at: Callable[[Val], list[Val]], width: int
+) -> list[list[Val]]:
+    """The vectors of each row's sums, for an even number of `steps` and `width` signed columns."""
+    b = rows[0].builder
+
+    def turn(first: Val, sums: list[Val]) -> list[Val]:
+        words = [(row.cast(DType.int64) + first).load(2) for row in rows]
+        for i in range(2):
+            sums = _add_pairs("smmla", [x.lane(i) for x in words], columns_at(first + i), sums)
+        return sums
+
+    zeros = _pair_zeros(b, len(rows), width)
+    return _rows_of_pairs(b.fold(0, steps, zeros, turn, 2, runs=True), len(rows))
 
 
 class PairTiling(DotTiling):
@@ -62,14 +78,14 @@ class PairTiling(DotTiling):
         return place.load(self._piece)
 
     def _zeros(self, b: Builder, height: int, pieces: int) -> list[Val]:
-        return pair_zeros(b, height, pieces * self._piece)
+        return _pair_zeros(b, height, pieces * self._piece)
 
     def _add_step(self, factors: Iterator[Val], pieces: list[Val], sums: list[Val]) -> list[Val]:
         columns = [x.shuffle(x, [i, i + 1]) for x in pieces for i in range(0, x.lanes, 2)]
-        return add_pairs(self.instruction, list(factors), columns, sums)
+        return _add_pairs(self.instruction, list(factors), columns, sums)
 
     def _in_order(self, sums: list[Val], height: int) -> list[Val]:
-        vectors = [vector for row in rows_of_pairs(sums, height) for vector in row]
+        vectors = [vector for row in _rows_of_pairs(sums, height) for vector in row]
         while vectors[0].lanes < self._piece:
             lanes = list(range(2 * vectors[0].lanes))
             vectors = [

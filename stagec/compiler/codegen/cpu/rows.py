@@ -19,7 +19,8 @@ Factors: TypeAlias = Callable[[Val, int | None], Iterator[Val]]
 _AddRun: TypeAlias = Callable[[Val, Val, Factors, list[Val]], list[Val]]
 
 
-def _consecutive(rows: list[Ptr], k: Val, shift: int | None) -> Iterator[Val]:
+def consecutive(rows: list[Ptr], k: Val, shift: int | None) -> Iterator[Val]:
+    """The `Factors` of `rows` whose terms follow each other."""
     assert isinstance(k.builder.target, CpuTarget)
     blocking = blocking_for(k.builder.target)
     if shift is not None and blocking.multiplies_by_lane:
@@ -45,7 +46,7 @@ class Matrix(NamedTuple):
         """Passes the first `height` rows to `add`."""
         # If LLVM saw the stride, it would add up the addresses anew in each step.
         rows = [depth.builder.opaque(self.start + self.stride * row) for row in range(height)]
-        return add(depth.like(0), depth, partial(_consecutive, rows), sums)
+        return add(depth.like(0), depth, partial(consecutive, rows), sums)
 
 
 class Runs(NamedTuple):
@@ -65,7 +66,7 @@ class Runs(NamedTuple):
         def add_run(number: Val, sums: list[Val]) -> list[Val]:
             entries = (self.table.start + number + self.table.stride * i for i in range(height))
             rows = [entry.load_pointer(self.model.dtype) for entry in entries]
-            return add(number * self.length, self.length, partial(_consecutive, rows), sums)
+            return add(number * self.length, self.length, partial(consecutive, rows), sums)
 
         count = depth.to(DType.uint32) // self.length.to(DType.uint32)
         return depth.builder.fold(0, count, sums, add_run, runs=True)
@@ -85,7 +86,7 @@ class Scattered(NamedTuple):
         rows = [self.base + self.rows[row] for row in range(height)]
 
         def factors(k: Val, shift: int | None) -> Iterator[Val]:
-            return _consecutive(rows, (self.terms + k)[shift or 0], None)
+            return consecutive(rows, (self.terms + k)[shift or 0], None)
 
         return add(depth.like(0), depth, factors, sums)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stagec.compiler.codegen.cpu.blocks.floats import FloatTiling
-from stagec.compiler.codegen.cpu.blocks.integers import IntegerTiling
+from stagec.compiler.codegen.cpu.blocks.matrix_units import integer_tiling
 from stagec.compiler.codegen.cpu.kernel import Kernel
 from stagec.compiler.codegen.cpu.tiled_matmul import TiledMatMul
 from stagec.compiler.codegen.cpu.tiles import Tiling
@@ -30,7 +30,7 @@ class _BlockMatMul(TiledMatMul):
         op = self._op
         if op.instruction is None:
             return FloatTiling(self.kernel, self.rows, op.format, self._most_depth())
-        return IntegerTiling(self.kernel, self.rows, op, self._most_depth() // op.group_length)
+        return integer_tiling(self.kernel, self.rows, op, self._most_depth() // op.group_length)
 
     def _most_depth(self) -> int:
         op, format = self._op, self._op.blocks

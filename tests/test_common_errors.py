@@ -27,7 +27,7 @@ MISTAKES = [
     lambda: compile(lambda x: np.tanh(x))(FOUR),
     lambda: compile(lambda x: x / math.sqrt(x.shape[0]))(N),
     lambda: compile(lambda x: x if x.shape[0] == 4 else -x)(N),
-    lambda: compile(lambda x: x[x > 0])(FOUR),
+    lambda: compile(lambda x: len(x[x > 0]))(FOUR),
     lambda: compile(writing)(FOUR),
     lambda: compile(F.relu, FOUR),
     lambda: F.softmax(Tensor(X), dim=0),

@@ -41,6 +41,7 @@ from stagec.ir.graph import Value
 from stagec.ir.indices import replace_axis
 from stagec.ir.ops import CheckSizes
 from stagec.ir.rules import Rules
+from stagec.ir.scopes import made_in
 from stagec.ir.types import BufferType, SizeLike, as_shape
 from stagec.runtime.arrays.host import is_array
 from stagec.runtime.calling import trees
@@ -222,9 +223,10 @@ class _Example:
         # The new values of written arguments leave the graph as further results.
         updated = {x: c.value for x, c in changes.items() if isinstance(c.value, Value)}
         self.scope.graph.results += tuple(updated.values())
-        graph, intern = self.parent.graph, self.parent.capture.intern
-        batch = Batch(graph, user_location(), size, rule_for, intern)
+        graph, capture = self.parent.graph, self.parent.capture
+        batch = Batch(graph, user_location(), size, rule_for, capture.close, capture.numbers)
         outputs = batch.inline(self.scope.graph, self._operands(batch), None)
+        self.parent.adopt(made_in(self.scope.graph))
         written = [self._mapped[example] for example in updated]
         leaves = [*results, *(_Leaf(x.tensor, x.path, x.axis) for x in written)]
         values = [_placed(output, leaf, size) for output, leaf in zip(outputs, leaves, strict=True)]

@@ -153,6 +153,36 @@ class Renaming(dict[str, Size]):
         return tuple(values[value] for value in body.results)
 
 
+def opened(graph: Graph, sizes: Sequence[Size], numbers: Iterator[int]) -> Graph:
+    """A copy of `graph` that names the caller's `sizes`, and has new `numbers` for its own."""
+    if not _own_sizes(graph):
+        return graph
+    renaming = Renaming().pass_in(graph.size_parameters, sizes).number(made_in(graph), numbers)
+    new = Graph(graph.name, [renaming.type(value.type) for value in graph.parameters])
+    new.results = renaming.inline(new, graph, new.parameters)
+    new.size_results = renaming.sizes(graph.size_results)
+    return new
+
+
+def closed(graphs: Sequence[Graph], carried: Sequence[Dim] = ()) -> tuple[list[Graph], list[Dim]]:
+    """The inverse of `opened`, for the graphs of one op.
+
+    Each takes the `carried` sizes, and then those of the caller that any of them names. Gives the
+    graphs, `renumbered`, and the latter sizes.
+    """
+    named = dims.late_dims(*(size for graph in graphs for size in outer_sizes(graph)))
+    outer = [size for size in named if size not in carried]
+    taking = [_taking(graph, (*carried, *outer)) if carried or outer else graph for graph in graphs]
+    return list(map(renumbered, taking)), outer
+
+
+def _taking(graph: Graph, sizes: tuple[Dim, ...]) -> Graph:
+    new = graph.with_parameters()
+    new.parameters, new.nodes, new.results = graph.parameters, graph.nodes, graph.results
+    new.size_parameters = sizes
+    return new
+
+
 def renumbered(graph: Graph, first: int = 0, callees: Mapping[Graph, Graph] | None = None) -> Graph:
     """`graph` with its late sizes counted from `first`, so that equal graphs get equal digests."""
     renaming = Renaming().number(_own_sizes(graph), itertools.count(first))

@@ -162,7 +162,7 @@ def test_the_cases_use_every_rule():
     graphs = [compilation.stage(fn)(*(x[0, ...] for x in CASES[fn]))._program.entry for fn in CASES]
     used = {type(node.op) for graph in graphs for node in graph.nodes}
     tested_apart = {ops.Pad, ops.BufferLoad, ops.BufferScatter, ops.BufferStore, ops.Extension}
-    tested_apart |= {ops.Call, ops.Cond, ops.Recurrence, ops.While}
+    tested_apart |= {ops.Call, ops.Cond, ops.ReadSize, ops.Recurrence, ops.While}
     assert used | tested_apart >= set(CUSTOM_RULES)
     assert {cls.batching for cls in used} | {Batching.DECOMPOSED} == set(Batching)
 

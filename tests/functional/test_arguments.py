@@ -87,12 +87,11 @@ def test_a_wrong_argument_is_refused(error, words):
 @pytest.mark.parametrize(
     ("read", "error", "words"),
     [
-        (lambda x, at: x[at : at + 2 : 2], InvalidValueError, "needs a step of 1"),
-        (lambda x, at: x[at:], InvalidTypeError, "depends on the value of a tensor"),
+        (lambda x, at: x[::at], TypeError, "has no value until"),
         (lambda x, at: x[at * 0.5 : at], InvalidTypeError, "an integer scalar"),
     ],
 )
-def test_a_slice_with_a_traced_end_is_refused_unless_its_size_is_known(read, error, words):
+def test_a_slice_needs_whole_ends_and_a_fixed_step(read, error, words):
     with pytest.raises(error, match=words):
         compilation.stage(read)(VECTOR, TensorType("int64", []))
 

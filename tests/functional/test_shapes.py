@@ -86,7 +86,7 @@ def test_padding_modes(mode, symbolic):
         (lambda x: F.pad(x, [1, 2, 3]), "for each of 2 axes"),
         (lambda x: F.pad(x, 1, mode="mean"), "mode must be one of"),
         (lambda x: F.arange(200, dtype="int8"), "does not fit in int8"),
-        (lambda x: F.arange(F.argmax(x)), "must follow from"),
+        (lambda x: F.arange(x.shape[0] / 2), "must follow from"),
         (lambda x: F.repeat(x, [1, 2, 3], axis=0), "one count for each"),
     ],
 )

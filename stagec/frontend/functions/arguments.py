@@ -17,7 +17,7 @@ from stagec.ir.dtypes import DType, DTypeLike, as_dtype
 from stagec.ir.types import SizeLike
 
 Axes: TypeAlias = int | Sequence[int]
-ShapeLike: TypeAlias = SizeLike | Sequence[SizeLike]
+ShapeLike: TypeAlias = SizeLike | Tensor | Sequence[SizeLike | Tensor]
 
 _Option = TypeVar("_Option")
 
@@ -78,5 +78,11 @@ def as_axes(axes: Axes | None, rank: int) -> tuple[int, ...]:
 
 
 def as_sizes(shape: object) -> Shape:
-    """One size or a sequence of them, with names looked up. They may be negative."""
-    return tuple([resolve_size(size) for size in as_tuple(shape)])
+    """One size or a sequence of them, with names looked up. Only fixed ones may be negative."""
+    return tuple([resolve_size(size) for size in as_entries(shape)])
+
+
+def as_entries(value: Any) -> tuple[Any, ...]:
+    """Like `as_tuple`, but a traced vector of a fixed length gives its elements."""
+    is_traced_vector = isinstance(value, Tensor) and value.ndim == 1 and not value._is_concrete
+    return tuple(value) if is_traced_vector else as_tuple(value)

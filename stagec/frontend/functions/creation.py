@@ -20,11 +20,12 @@ from stagec.frontend.operands import Operand, TensorLike, as_operand, dtype_of, 
 from stagec.frontend.promotion import result_dtype
 from stagec.frontend.tensor import Tensor, check_device, concrete
 from stagec.frontend.tracing.capture import current_scope, tracing
-from stagec.frontend.tracing.emit import as_tensor, is_capturing, resolve_size
+from stagec.frontend.tracing.emit import as_tensor, is_capturing, read_size, resolve_size
 from stagec.ir import dims
 from stagec.ir.dims import Dim, Size
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
 from stagec.ir.indices import replace_axis
+from stagec.ir.limits import MAX_SIZE
 from stagec.ir.types import HOST, DeviceRef, SizeLike, as_device
 from stagec.runtime.arrays.dlpack import is_negated
 from stagec.runtime.arrays.host import is_array
@@ -224,8 +225,9 @@ def arange(
 ) -> Tensor:
     """The numbers from `start` up to, but without, `stop`, `step` apart; or from 0 up to `start`.
 
-    The ends may be dims, or traced integer scalars whose difference is a size, as in
-    `arange(pos, pos + n)`. Python ints and dims give int64, and Python floats float32.
+    Each of the three may be a dim or a traced scalar. The length then depends on data, unless it
+    follows from sizes, as in `arange(pos, pos + n)`. Python ints and dims give int64, and Python
+    floats float32.
     """
     if stop is None:
         start, stop = 0, start
@@ -235,7 +237,8 @@ def arange(
         natural = DType.int64
     dtype = dtype_or(dtype, natural)
     count = _count_steps(first, end, gap)
-    if isinstance(first, int | Dim) and isinstance(gap, int | Dim) and count != 0:
+    may_not_fit = not isinstance(end, Tensor) or dtype is not end.dtype
+    if isinstance(first, int | Dim) and isinstance(gap, int | Dim) and count != 0 and may_not_fit:
         last = first + (count - 1) * gap
         # An empty range reaches no number, so its ends count as 0, which every dtype holds.
         is_not_empty = dims.minimum(count, 1)
@@ -279,12 +282,29 @@ def _count_steps(start: Any, stop: Any, step: Any) -> Size:
     elif all(isinstance(end, Tensor) and end.dtype.is_integer for end in (start, stop)):
         span = distance(start, stop)
     if span is None or not isinstance(step, int | Dim):
-        raise InvalidTypeError(
-            f"the length of arange({start}, {stop}, {step}) must follow from whole numbers and "
-            "sizes; scale and shift F.arange(n) instead"
-        )
+        return _read_steps(*given)
     rounded_up = -dims.floor_divide(-span, step)
     return dims.maximum(rounded_up, 0)
+
+
+def _read_steps(start: Operand, stop: Operand, step: Operand) -> Size:
+    """How many numbers `arange` gives, as a late size."""
+    given = start, stop, step
+    if not any(isinstance(x, Tensor) for x in given):
+        raise InvalidTypeError(
+            f"the length of arange({start}, {stop}, {step}) must follow from whole numbers and "
+            "sizes, or from tensors; scale and shift F.arange(n) instead"
+        )
+    is_float = any(dtype_of(x).is_float for x in given)
+    first, end, gap = (convert(x, DType.float64 if is_float else DType.int64) for x in given)
+    is_valid = gap != 0
+    if is_float:
+        steps = -(-((end - first) / gap) // 1)
+        is_valid &= abs(steps) < MAX_SIZE
+    else:
+        steps = -((first - end) // where(is_valid, gap, 1))
+    count = convert(where(is_valid, steps.clip(0, None), -1), DType.int64)
+    return read_size(count, "arange needs a step that is not zero, and a finite length")
 
 
 def linspace(

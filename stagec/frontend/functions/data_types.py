@@ -131,8 +131,8 @@ class Info:
     def capabilities(self) -> dict[str, bool | int]:
         """Which of the standard's optional features there are."""
         return {
-            "boolean indexing": False,
-            "data-dependent shapes": False,
+            "boolean indexing": True,
+            "data-dependent shapes": True,
             "max dimensions": MAX_RANK,
         }
 

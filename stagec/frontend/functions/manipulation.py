@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,20 +16,32 @@ from stagec.frontend.functions.arguments import (
     ShapeLike,
     as_axes,
     as_axis,
+    as_entries,
     as_int,
     as_sizes,
     as_tuple,
 )
 from stagec.frontend.functions.casts import promoted, to_tensor
+from stagec.frontend.functions.elementwise import maximum
+from stagec.frontend.functions.searching import where
 from stagec.frontend.functions.subscripts import get_item
-from stagec.frontend.operands import TensorLike
+from stagec.frontend.operands import TensorLike, is_symbolic
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.emit import as_tensor, emit, resolve_size
+from stagec.frontend.tracing.eager import as_one_program, mark_varying
+from stagec.frontend.tracing.emit import (
+    as_tensor,
+    constant,
+    emit,
+    is_capturing,
+    read_size,
+    resolve_size,
+)
 from stagec.frontend.tracing.recordings import replayed, replayed_view
 from stagec.ir import dims
 from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis
-from stagec.ir.ops import Broadcast, Gather, Permute, Reshape, Slice
+from stagec.ir.ops import Broadcast, Gather, Permute, Reshape, Scan, Scatter, Slice
 from stagec.ir.rules import Rules
 from stagec.ir.types import SizeLike, format_shape
 from stagec.runtime.arrays.memory import allocating
@@ -53,15 +67,20 @@ __all__ = [
     "unstack",
 ]
 
+_ONE_COUNT_EACH = "repeats needs one count for each element"
+
 
 @replayed_view
 def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
     """The same elements in another shape. One size may be -1, for whatever remains.
 
+    The shape, or any size in it, may be an integer tensor.
+
     As in NumPy, it is a view unless the axes that it merges are apart in the base, as after a
     transpose. `copy=True` always copies, and `copy=False` raises rather than copy.
     """
-    tensor, sizes = to_tensor(x), as_sizes(shape)
+    tensor = to_tensor(x)
+    sizes = as_sizes(_completed(as_entries(shape), tensor.size))
     if -1 in sizes:
         axis = sizes.index(-1)
         others = replace_axis(sizes, axis)
@@ -77,6 +96,24 @@ def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> 
             f"{format_shape(sizes)} without a copy; leave out copy=False"
         )
     return result
+
+
+def _completed(shape: Sequence[Any], total: Size) -> Sequence[Any]:
+    """`shape`, in which a traced entry that is -1 in a run becomes what remains of `total`."""
+    traced = [
+        i for i, size in enumerate(shape) if isinstance(size, Tensor) and not size._is_concrete
+    ]
+    if not traced or any(shape[i].ndim or not shape[i].dtype.is_integer for i in traced):
+        return shape
+    others = as_sizes([size for i, size in enumerate(shape) if i not in traced])
+    if -1 in others:
+        return shape
+    given = [shape[i].astype(DType.int64) for i in traced]
+    product = math.prod([abs(size) for size in given], start=dims.product(others))
+    is_only_one = sum([(size < 0).astype(DType.int64) for size in given]) == 1
+    remainder = where(is_only_one & (product > 0), total // maximum(product, 1), -1)
+    completed = {i: where(x == -1, remainder, x) for i, x in zip(traced, given, strict=True)}
+    return [completed.get(i, size) for i, size in enumerate(shape)]
 
 
 def flatten(x: TensorLike, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
@@ -220,9 +257,13 @@ def split(
     is_vector = getattr(indices_or_sections, "ndim", 0) > 0
     if not is_vector and not isinstance(indices_or_sections, Sequence):
         return _equal_parts(tensor, as_int(indices_or_sections, "the number of parts"), axis)
-    edges = itertools.pairwise([None, *as_sizes(indices_or_sections), None])
+    edges = itertools.pairwise([None, *map(_as_edge, as_entries(indices_or_sections)), None])
     earlier_axes = (slice(None),) * axis
     return [get_item(tensor, (*earlier_axes, slice(start, stop))) for start, stop in edges]
+
+
+def _as_edge(position: object) -> Size | Tensor:
+    return position if isinstance(position, Tensor) else resolve_size(position)
 
 
 def _equal_parts(x: Tensor, count: int, axis: int) -> list[Tensor]:
@@ -305,11 +346,17 @@ def tile(x: TensorLike, repetitions: ShapeLike, /) -> Tensor:
 def repeat(x: TensorLike, repeats: SizeLike | TensorLike, /, axis: int | None = None) -> Tensor:
     """Each element repeated along `axis`, or in the flattened `x` for None.
 
-    `repeats` is a size, or concrete counts, one for each element. Traced counts are refused, since
-    the shape of a result cannot depend on data.
+    `repeats` is one count, or a vector with one for each element. If it is a traced tensor, the
+    size of the result depends on data.
     """
     tensor = views.flattened(to_tensor(x)) if axis is None else to_tensor(x)
     axis = as_axis(0 if axis is None else axis, tensor.ndim)
+    is_vector = isinstance(repeats, Tensor) and repeats.ndim == 1 and repeats.size != 1
+    if is_vector and (is_symbolic(repeats) or not is_capturing()):
+        vector = to_tensor(repeats)
+        Rules().equal(tensor.shape[axis], vector.size, _ONE_COUNT_EACH)
+        (rows,) = _repeated_rows(views.moved(tensor, [axis], [0]), vector)
+        return views.moved(rows, [0], [axis])
     counts = as_sizes(repeats)
     if len(counts) == 1:
         pairs = [(size, counts[0] if a == axis else 1) for a, size in enumerate(tensor.shape)]
@@ -317,8 +364,21 @@ def repeat(x: TensorLike, repeats: SizeLike | TensorLike, /, axis: int | None = 
     fixed = [int(count) for count in counts]
     if min(fixed, default=0) < 0:
         raise InvalidValueError(f"repeats cannot be negative: {fixed}")
-    Rules().equal(tensor.shape[axis], len(fixed), "repeats needs one count for each element")
+    Rules().equal(tensor.shape[axis], len(fixed), _ONE_COUNT_EACH)
     checked = views.reshaped(tensor, replace_axis(tensor.shape, axis, len(fixed)))
     with allocating(8 * sum(fixed), "the positions that repeat gathers"):
         positions = np.repeat(np.arange(len(fixed)), fixed)
-    return emit(Gather(axis), checked, as_tensor(positions))
+    return mark_varying(emit(Gather(axis), checked, as_tensor(positions)), len(positions))
+
+
+@as_one_program
+def _repeated_rows(x: Tensor, counts: Tensor) -> tuple[Tensor]:
+    """The source of a row is the number of runs that have ended before it."""
+    if not counts.dtype.is_integer:
+        raise InvalidTypeError(f"repeats must be integers, not {counts.dtype}")
+    counts = views.reshaped(counts.astype(DType.int64), x.shape[:1])
+    total = read_size(where((counts < 0).any(), -1, counts.sum()), "repeats cannot be negative")
+    zeros = views.stretched(constant(0, DType.int64), (total + 1,))
+    ones = views.stretched(constant(1, DType.int64), counts.shape)
+    ended = emit(Scatter(0, "add"), zeros, ones, emit(Scan("sum", 0), counts))
+    return (emit(Gather(0), x, views.narrowed(emit(Scan("sum", 0), ended), 0, 0, total)),)

@@ -16,6 +16,7 @@ from stagec.errors import InvalidTypeError, OutOfRangeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.casts import assignable, to_tensor
 from stagec.frontend.functions.indexing import as_index
+from stagec.frontend.functions.masks import selected, true_positions
 from stagec.frontend.functions.regions import Region, store, store_whole
 from stagec.frontend.functions.searching import where
 from stagec.frontend.functions.windows import (
@@ -23,7 +24,6 @@ from stagec.frontend.functions.windows import (
     cuts_for,
     element_window,
     slice_window,
-    unknown_length,
 )
 from stagec.frontend.operands import TensorLike, WeakExpression, dtype_of, is_symbolic
 from stagec.frontend.tensor import Tensor
@@ -113,7 +113,7 @@ class Selection:
         self.indices: dict[int, Tensor] = {}
         self.index_position = 0
         #: The size that a mask demands of an axis of the tensor, which the call checks for a dim.
-        self.mask_sizes: dict[int, int] = {}
+        self.mask_sizes: dict[int, Size] = {}
         # As in NumPy, the picked axes stay in place if their entries are adjacent, else go first.
         advanced = [i for i, e in enumerate(entries) if isinstance(e, Tensor) or is_scalar(e)]
         are_adjacent = bool(advanced) and advanced[-1] - advanced[0] == len(advanced) - 1
@@ -122,8 +122,7 @@ class Selection:
                 self.index_position = len(self.view_shape)
             extents = shape[len(self.windows) :]
             if isinstance(entry, slice):
-                window = slice_window(entry, extents[0])
-                self._keep(window or Window(entry.start, _size_in(written, entries, position)))
+                self._keep(slice_window(entry, extents[0], _size_in(written, entries, position)))
             elif entry is None:
                 self.view_shape.append(1)
             elif is_scalar(entry):
@@ -157,39 +156,40 @@ class Selection:
         self._keep(Window(0, extent))
 
     def _pick_by_mask(self, mask: Tensor, extents: Shape) -> None:
-        if not mask._is_concrete:
-            raise SubscriptError(
-                "the size of what a traced bool mask selects depends on data; use F.where, or "
-                "assign one value to all that it selects"
-            )
-        if any(isinstance(a, int) and a != b for a, b in zip(extents, mask.shape, strict=True)):
-            raise OutOfRangeError(
-                f"a mask of shape {format_shape(mask.shape)} does not fit axes of sizes "
-                f"{format_shape(extents)}"
-            )
-        values = mask._host_memory()
-        truths = np.atleast_1d(values)
-        self.mask_sizes.update(enumerate(values.shape, len(self.windows)))
+        """The axes that a mask applies to become one, and its true positions index that."""
+        _check_mask(mask, extents)
+        self.mask_sizes.update(enumerate(mask.shape, len(self.windows)))
         self.windows += [Window(0, extent) for extent in extents]
-        for index, size in zip(np.nonzero(truths), truths.shape, strict=True):
-            self.indices[len(self.view_shape)] = as_tensor(index)
-            self.view_shape.append(size)
+        self.indices[len(self.view_shape)] = true_positions(mask)
+        self.view_shape.append(mask.size)
 
 
-def _size_in(written: Shape | None, entries: list[Any], position: int) -> Size:
-    """The size that a stored value has along the axis of the slice at `position`."""
+def _check_mask(mask: Tensor, extents: Shape) -> None:
+    pairs = zip(extents, mask.shape, strict=True)
+    if any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
+        raise OutOfRangeError(
+            f"a mask of shape {format_shape(mask.shape)} does not fit axes of sizes "
+            f"{format_shape(extents)}"
+        )
+
+
+def _size_in(written: Shape | None, entries: list[Any], position: int) -> Size | None:
+    """The size that a stored value has along the axis of the slice at `position`, if it has one."""
     if written is None or any(isinstance(e, Tensor) and not is_scalar(e) for e in entries):
-        raise unknown_length()
+        return None
     from_end = sum(entry is None or isinstance(entry, slice) for entry in entries[position:])
-    if from_end > len(written):
-        raise unknown_length()
-    return written[-from_end]
+    return written[-from_end] if from_end <= len(written) else None
 
 
 @replayed_view
 def get_item(x: Tensor, key: object) -> Tensor:
     """`x[key]`: a view, unless it has index tensors or picks one element."""
     plain_key = _hashable_key(key)
+    if plain_key is None and current_scope() is None and not isinstance(key, tuple):
+        (key, *_) = parse(key, x.ndim)
+        if isinstance(key, Tensor) and is_mask(key):
+            _check_mask(key, x.shape[: key.ndim])
+            return selected(x, key)[0]
     if plain_key is None or current_scope() is not None:
         selection, steps, is_element = _plan(x.shape, key)
     else:

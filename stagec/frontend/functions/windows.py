@@ -1,41 +1,41 @@
 """Windows: the part of an axis that an int or a slice selects.
 
-A window may begin at a traced position, but its size must be known. `distance` finds the size of
-`x[pos : pos + n]` from the way its ends were computed.
+A window may begin at a traced position. `distance` finds the size of `x[pos : pos + n]` from the
+way its ends were computed. Any other slice with a traced end is clamped, and has a late size.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 from stagec.errors import InvalidTypeError, InvalidValueError, OutOfRangeError
 from stagec.frontend.functions.arguments import as_int
 from stagec.frontend.functions.views import followed, steps_of
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.emit import emit_all, resolve_size
+from stagec.frontend.tracing.emit import emit_all, read_size, resolve_size
+from stagec.frontend.tracing.sums import as_sum
 from stagec.frontend.views import ViewOp
 from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Shape, Size
-from stagec.ir.graph import Value
+from stagec.ir.dtypes import DType
 from stagec.ir.limits import MAX_SIZE
-from stagec.ir.op import View
 
 #: No axis in memory is this long, and such a step times a stride may not fit in 64 bits.
 _ENDLESS_STEP = 2**40
-#: How many ops back `distance` looks, which bounds its time on a long chain of arithmetic.
-_DEPTH = 10
+
+Position: TypeAlias = "Size | Tensor"
 
 
 class Window(NamedTuple):
     """`size` elements of an axis from `start` on, `step` apart. A traced start has a step of 1."""
 
-    start: Size | Tensor
+    start: Position
     size: Size
     step: int = 1
 
 
-def as_position(value: object) -> Size | Tensor:
+def as_position(value: object) -> Position:
     """A position on an axis: a size, or a traced integer scalar."""
     if isinstance(value, Tensor) and not value._is_concrete:
         if value.ndim or not value.dtype.is_integer:
@@ -44,7 +44,7 @@ def as_position(value: object) -> Size | Tensor:
     return resolve_size(value) if isinstance(value, Dim) else as_int(value, "a position on an axis")
 
 
-def as_start(value: object, extent: Size) -> Size | Tensor:
+def as_start(value: object, extent: Size) -> Position:
     """The start of a window. A traced one is left to count from the end when the program runs."""
     position = as_position(value)
     return position if isinstance(position, Tensor) else _from_front(position, extent)
@@ -64,30 +64,53 @@ def element_window(index: object, extent: Size) -> Window:
     return Window(start, 1)
 
 
-def slice_window(key: slice, extent: Size) -> Window | None:
-    """The window of a slice. None for `[start:]` with a traced start, whose size is open."""
+def slice_window(key: slice, extent: Size, written: Size | None = None) -> Window:
+    """The window of a slice. `[start:]` with a traced start has the size `written`, if given."""
     step = 1 if key.step is None else as_int(key.step, "a slice's step")
     if step == 0:
         raise InvalidValueError("a slice's step cannot be zero")
+    step = max(-MAX_SIZE, min(step, MAX_SIZE))
     start, stop = (None if end is None else as_position(end) for end in (key.start, key.stop))
     if not isinstance(start, Tensor) and not isinstance(stop, Tensor):
-        return _clamped_window(start, stop, max(-MAX_SIZE, min(step, MAX_SIZE)), extent)
-    if step != 1:
-        raise InvalidValueError(f"a slice with a traced end needs a step of 1, not {step}")
-    if stop is None:
-        return None
-    size = distance(start, stop) if isinstance(start, Tensor) and isinstance(stop, Tensor) else None
-    if start is None or size is None:
-        raise unknown_length()
-    return Window(start, dims.maximum(size, 0))
+        return _clamped_window(start, stop, step, extent)
+    if isinstance(start, Tensor) and step == 1:
+        size = distance(start, stop) if isinstance(stop, Tensor) else None
+        if size is not None:
+            return Window(start, dims.maximum(size, 0))
+        if stop is None and written is not None:
+            return Window(start, written)
+    return _late_window(start, stop, step, extent)
 
 
-def unknown_length() -> InvalidTypeError:
-    """The error for a slice whose size would depend on data."""
-    return InvalidTypeError(
-        "the length of this slice depends on the value of a tensor; write it as "
-        "`[start : start + n]`, with n an int or a dim, or use F.dynamic_slice or a mask"
+def _late_window(start: Position | None, stop: Position | None, step: int, extent: Size) -> Window:
+    """The window of a slice with a traced end, clamped to the axis as in NumPy."""
+    low, high = (0, extent) if step > 0 else (-1, dims.subtract(extent, 1))
+
+    def position(end: Position | None, default: Size) -> Position:
+        if not isinstance(end, Tensor):
+            fixed = default if end is None else _from_front(_within_int64(end), extent)
+            return dims.minimum(dims.maximum(fixed, low), high)
+        index = (end.clip(0, MAX_SIZE) if end.dtype is DType.uint64 else end).astype(DType.int64)
+        return (index + (index < 0) * extent).clip(low, high)
+
+    first, last = (
+        position(start, low if step > 0 else high),
+        position(stop, high if step > 0 else low),
     )
+    span = last - first if step > 0 else first - last
+    assert isinstance(span, Tensor)
+    if abs(step) >= _ENDLESS_STEP:
+        span, step = span.clip(0, 1), 1
+    count = span if abs(step) == 1 else (span + (abs(step) - 1)) // abs(step)
+    most = dims.bounds(dims.ceil_divide(extent, abs(step)))[1]
+    size = read_size(count.clip(0, None), "a slice is too long", most)
+    if isinstance(first, Tensor):
+        first = read_size(first.clip(0, None), "a slice starts too late", dims.bounds(extent)[1])
+    return Window(0 if size == 0 else first, size, step)
+
+
+def _within_int64(end: Size) -> Size:
+    return max(-MAX_SIZE, min(end, MAX_SIZE)) if isinstance(end, int) else end
 
 
 def _clamped_window(start: Size | None, stop: Size | None, step: int, extent: Size) -> Window:
@@ -147,62 +170,15 @@ def write_windows(buffer: Tensor, windows: Sequence[Window], x: Tensor) -> None:
     emit_all(ops.BufferStore(starts, steps, tuple(traced)), buffer, x, *traced.values())
 
 
-class _Sum(NamedTuple):
-    """`offset` plus each unknown times its factor."""
-
-    offset: Size
-    factors: dict[Hashable, Size]
-
-    def plus(self, other: _Sum, scale: Size) -> _Sum:
-        factors = dict(self.factors)
-        for unknown, factor in other.factors.items():
-            factors[unknown] = dims.add(factors.get(unknown, 0), dims.multiply(factor, scale))
-        offset = dims.add(self.offset, dims.multiply(other.offset, scale))
-        return _Sum(offset, {unknown: factor for unknown, factor in factors.items() if factor != 0})
-
-
-_ZERO = _Sum(0, {})
-
-
 def distance(start: Tensor, stop: Tensor) -> Size | None:
     """`stop - start` for integer scalars as a size, or None if it depends on data."""
     if start._view or stop._view:  # What a view has last read may be out of date.
         start, stop = start._present_value(), stop._present_value()
     if start._traced_value is None or stop._traced_value is None or start.is_buffer:
         return None
-    gap = _as_sum(stop._traced_value, _DEPTH).plus(_as_sum(start._traced_value, _DEPTH), -1)
+    gap = as_sum(stop._traced_value).plus(as_sum(start._traced_value), -1)
     if gap.factors:
         # A start from an enclosing function has another value in this graph; subtracting finds it.
         difference = (stop - start)._traced_value
-        gap = gap if difference is None else _as_sum(difference, _DEPTH)
+        gap = gap if difference is None else as_sum(difference)
     return None if gap.factors else gap.offset
-
-
-def _as_sum(value: Value, depth: int) -> _Sum:
-    """`value` as a linear sum. Whatever is not linear in other values counts as an unknown."""
-    op = value.op
-    if isinstance(op, ops.Constant):
-        return _Sum(int(op.evaluate().item()), {})
-    if isinstance(op, ops.DimValue):
-        return _Sum(op.size, {})
-    if isinstance(op, ops.Cast | ops.Reshape) and value.operands[0].dtype.is_integer:
-        return _as_sum(value.operands[0], depth)
-    if isinstance(op, ops.Elementwise) and op.function in ("add", "subtract", "multiply") and depth:
-        left, right = (_as_sum(operand, depth - 1) for operand in value.operands)
-        if op.function != "multiply":
-            return left.plus(right, 1 if op.function == "add" else -1)
-        if not right.factors:
-            return _ZERO.plus(left, right.offset)
-        if not left.factors:
-            return _ZERO.plus(right, left.offset)
-    return _Sum(0, {_identity(value, depth): 1})
-
-
-def _identity(value: Value, depth: int) -> Hashable:
-    """Equal for values that are computed alike, such as two spellings of `starts[0]`."""
-    selections = View | ops.Gather | ops.DynamicSlice
-    repeatable = selections | ops.Elementwise | ops.Cast | ops.Constant | ops.DimValue
-    if not isinstance(value.op, repeatable) or not depth:
-        return value
-    remaining = min(depth, _DEPTH // 2) - 1
-    return value.op, *(_identity(operand, remaining) for operand in value.operands)

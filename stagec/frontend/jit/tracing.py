@@ -36,6 +36,7 @@ from stagec.frontend.tracing.writes import check_no_array_is_updated
 from stagec.ir import dims
 from stagec.ir.graph import Module, Value
 from stagec.ir.ops import Weight
+from stagec.ir.scopes import Renaming, made_in
 from stagec.ir.types import BufferType
 from stagec.ir.weights import declared_weights
 from stagec.runtime.arrays.host import is_array
@@ -265,12 +266,17 @@ def inline_with_weights(
         values[parameter] = tensor._value_in(scope) if is_buffer else read(tensor, scope)
     *inner_graphs, _ = entry.reachable()
     interned = {graph: scope.capture.intern(graph) for graph in inner_graphs}
+    given_sizes = dims.late_dims(*(size for value in values.values() for size in value.shape))
+    renaming = Renaming().pass_in(entry.size_parameters, given_sizes)
+    renaming.update((str(size.name), scope.new_size(*dims.bounds(size))) for size in made_in(entry))
     for node in entry.nodes:
         if isinstance(node.op, Weight):
             values[node.output] = as_tensor(data[node.op.weight_name])._value_in(scope)
         else:
             operands = [values[value] for value in node.inputs]
-            copy = scope.graph.add(node.op.with_graphs(interned), operands, node.location)
+            copy = scope.graph.add(
+                renaming.op(node.op.with_graphs(interned)), operands, node.location
+            )
             values.update(zip(node.outputs, copy.outputs, strict=True))
     results = (traced(values[value], scope) for value in entry.results)
     return trees.unflatten(trace.signature.result, results)

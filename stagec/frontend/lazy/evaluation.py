@@ -7,14 +7,15 @@ differ only in their numbers share a program.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence, Set
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from stagec.errors import ExtensionError, OutOfRangeError, index_error
+from stagec.errors import CaptureError, ExtensionError, OutOfRangeError, ShapeError, index_error
 from stagec.frontend.lazy.values import LazyValue, pending_in_order
+from stagec.frontend.lazy.varying import with_dims
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tracing.capture import tracing
 from stagec.ir import ops
@@ -154,6 +155,10 @@ def _run_segment(
                 numbers[operand] = len(numbers)
                 inputs.append(operand)
             form.append(numbers[operand])
+    if varying := {size for value in numbers for size in value.varying}:
+        graph, arrays = _graph_of(segment, inputs, outputs), [value.array for value in inputs]
+        if (results := _run_with_dims(graph, varying, arrays, device)) is not None:
+            return results
     fixed_types = tuple([value.fixed_type for value in inputs])
     key = tuple(form), fixed_types, tuple([numbers[value] for value in outputs]), device
     run = _programs.find(key)
@@ -173,19 +178,47 @@ def _graph_of(
     return graph
 
 
-def run_op(op: Op, arrays: Sequence[Memory], device: DeviceRef) -> Sequence[Memory]:
+def run_op(
+    op: Op, arrays: Sequence[Memory], device: DeviceRef, varying: Set[int] = frozenset()
+) -> Sequence[Memory]:
     """The outputs of one op, which may write some of `arrays` in place."""
     check_ops_can_run(device)
+    if varying and not op.graphs:
+        results = _run_with_dims(_graph_of_op(op, arrays), varying, arrays, device)
+        if results is not None:
+            return results
     key = _key_of(op), device, *[(array.dtype, array.shape) for array in arrays]
-    run = _programs.find(key)
-    if run is None:
-        graph = Graph(op.name)
-        for position, array in enumerate(arrays):
-            kind = BufferType if position in op.written_operands else TensorType
-            graph.add_parameter(kind(array.dtype, array.shape))
-        graph.results = graph.add(op, graph.parameters).outputs
-        run = _compile(key, graph, device)
+    run = _programs.find(key) or _compile(key, _graph_of_op(op, arrays), device)
     return run(arrays)
+
+
+def _graph_of_op(op: Op, arrays: Sequence[Memory]) -> Graph:
+    graph = Graph(op.name)
+    for position, array in enumerate(arrays):
+        kind = BufferType if position in op.written_operands else TensorType
+        graph.add_parameter(kind(array.dtype, array.shape))
+    graph.results = graph.add(op, graph.parameters).outputs
+    return graph
+
+
+def run_graph(graph: Graph, arrays: Sequence[Any], device: DeviceRef) -> Sequence[Memory]:
+    """The results of a graph without locations or extension ops."""
+    check_ops_can_run(device)
+    key = graph.digest, device
+    return (_programs.find(key) or _compile(key, graph, device))(arrays)
+
+
+def _run_with_dims(
+    graph: Graph, varying: Set[int], arrays: Sequence[Any], device: DeviceRef
+) -> Sequence[Memory] | None:
+    """Runs `graph` by a program for all `varying` sizes. None if it needs them to be fixed."""
+    if any(isinstance(node.op, ops.Foreign) for node in graph.nodes):
+        return None
+    try:
+        general, carriers = with_dims(graph, varying)
+        return run_graph(general, [*arrays, *carriers], device)
+    except (ShapeError, CaptureError):  # Only a fixed 1 broadcasts, for example.
+        return None
 
 
 def _key_of(op: Op) -> Hashable:

@@ -83,7 +83,9 @@ def _run_now(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Runs an op that cannot stay pending: it writes, has a body, or has not just one output."""
     if isinstance(op, ops.BufferStore):
         op, operands = _with_starts_as_operands(op, operands)
-    device = common_device([operand._as_lazy() for operand in operands])
+    values = [operand._as_lazy() for operand in operands]
+    device, varying = common_device(values), {size for x in values for size in x.varying}
+    del values  # A write must not find them in use.
     if isinstance(device, Accelerator):
         # Pending operands that have no device yet are computed on that GPU too.
         operands = [
@@ -100,5 +102,5 @@ def _run_now(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
         for other, array in enumerate(arrays):
             if other != position and overlap(buffer, array):
                 arrays[other] = copy_of(array)
-    results = run_op(op, arrays, device or HOST)
+    results = run_op(op, arrays, device or HOST, varying)
     return tuple(concrete(x) if device else placeless(on_host(x)) for x in results)

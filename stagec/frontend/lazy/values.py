@@ -23,6 +23,7 @@ FixedType = tuple[DType, tuple[int, ...]]
 _SWEEP_EVERY = 64
 _sweeping = lock_freed_by_fork()
 _HASH_MASK = 2**60 - 1
+_NONE = frozenset[int]()
 
 
 @lru_cache(maxsize=4096)
@@ -55,6 +56,7 @@ class LazyValue:
         "op",
         "operands",
         "peak_hash",
+        "varying",
         "was_discarded",
     )
 
@@ -74,6 +76,8 @@ class LazyValue:
     held_bytes: int
     #: The largest `chain_hash` along the pending chains. A long chain is cut where that recurs.
     peak_hash: int
+    #: Those of its sizes that have come from data: see `varying.py`.
+    varying: frozenset[int]
 
     def __init__(
         self, fixed_type: FixedType, array: Memory | None = None, device: DeviceRef | None = None
@@ -81,6 +85,7 @@ class LazyValue:
         self.fixed_type, self.array, self.device = fixed_type, array, device
         self.operands: Sequence[LazyValue] = ()
         self.depth = self.level = self.chain_hash = self.peak_hash = 0
+        self.varying = _NONE
         self._users: list[weakref.ref[Any]] = []
 
     @staticmethod
@@ -96,6 +101,8 @@ class LazyValue:
             operand._users.append(reference)
             if not len(operand._users) % _SWEEP_EVERY:
                 _sweep(operand._users)
+            if operand.varying:
+                value.varying = _varying_sizes(fixed_type[1], operands)
             if operand.level > level:
                 level, chain_hash = operand.level, operand.chain_hash
             if operand.depth > depth:
@@ -145,6 +152,13 @@ class LazyValue:
     def fill(self, array: Memory) -> None:
         """Gives the value its array, and lets go of what that was computed from."""
         self.array, self.operands, self.depth, self.peak_hash = array, (), 0, 0
+
+
+def _varying_sizes(shape: tuple[int, ...], operands: Sequence[LazyValue]) -> frozenset[int]:
+    """The sizes of a result that are, or are derived from, varying sizes of its operands."""
+    varying = {size for operand in operands for size in operand.varying}
+    fixed = {size for operand in operands for size in operand.fixed_type[1]} - varying
+    return frozenset(shape).difference(fixed, (0, 1))
 
 
 def _sweep(references: list[weakref.ref[Any]]) -> None:

@@ -6,6 +6,7 @@ results are views of what, and which tensors and containers it has written.
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,6 +19,7 @@ from stagec.frontend.tensor import Tensor, traced, traced_view
 from stagec.frontend.tracing.capture import OpenSite, Scope, tracing
 from stagec.frontend.tracing.containers import MUTABLE_KINDS, ContainerCopies, first_positions
 from stagec.frontend.tracing.emit import as_tensor
+from stagec.frontend.tracing.late_values import late_sizes_in, map_step, map_tree
 from stagec.frontend.tracing.writes import Change, undo_outer_writes
 from stagec.frontend.views import Step, View
 from stagec.ir import dims
@@ -26,6 +28,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.limits import check_nesting
 from stagec.ir.ops import Call, Constant, DynamicSlice, Slice
+from stagec.ir.scopes import Renaming, closed, made_in
 from stagec.ir.types import BufferType
 from stagec.runtime.arrays.host import is_array
 from stagec.runtime.calling import trees
@@ -49,6 +52,10 @@ class Site:
                 self.tensors[position] = exact
                 self.rounded.append(position)
         self.arguments = [tensor._value_in(scope) for tensor in self.tensors]
+        #: The late sizes that the arguments name.
+        self.sizes: list[Dim] = []
+        if scope.capture.has_late_sizes:
+            self.sizes = late_sizes_in([value.type for value in self.arguments], self.tree)
 
     def _take(self, part: object) -> bool:
         """Notes a part of the arguments, and says whether it is a leaf."""
@@ -60,12 +67,18 @@ class Site:
 
     @property
     def key(self) -> tuple[object, ...]:
-        """The structure, static values and types, and which buffers and containers are the same."""
-        types = [value.type for value in self.arguments]
+        """The structure, static values and types, and which buffers and containers are the same.
+
+        Late sizes count only by their order, so that sites may differ in them.
+        """
+        tree, types = self.tree, [value.type for value in self.arguments]
+        if self.sizes:
+            renaming = Renaming().number(self.sizes, itertools.count())
+            tree, types = map_tree(tree, renaming.size), list(map(renaming.type, types))
         buffers = [value for value in self.arguments if isinstance(value.type, BufferType)]
         numbers = tuple([tensor._is_number for tensor in self.tensors if not tensor.shape])
         aliases = first_positions(buffers), first_positions(self.containers)
-        return self.tree, tuple(types), numbers, tuple(self.rounded), aliases
+        return tree, tuple(types), numbers, tuple(self.rounded), aliases
 
     def has_aliases_for(self, body: Body) -> bool:
         """Whether its arguments share elements in a way that could change what `body` does."""
@@ -86,6 +99,19 @@ class Result(NamedTuple):
     #: there, each with the indices of its starts among the site's values.
     source: int | None
     steps: Sequence[tuple[Step, Sequence[int]]]
+
+
+class _Sizes(NamedTuple):
+    """The late sizes of a body, under the names that they had while it was traced."""
+
+    #: Those of the site. At a later site, its own stand in their place.
+    of_site: Sequence[Dim] = ()
+    #: The graph's size parameters, and its size results.
+    taken: Sequence[Dim] = ()
+    given: Sequence[Dim] = ()
+
+    def renaming_at(self, site: Site) -> Renaming:
+        return Renaming().pass_in(self.of_site, site.sizes)
 
 
 class Body(NamedTuple):
@@ -110,6 +136,7 @@ class Body(NamedTuple):
     argument_positions: Sequence[int]
     #: The values of enclosing scopes that the function used: owner, value and parameter.
     captured: Sequence[tuple[Scope, Value, int]]
+    sizes: _Sizes
     #: Whether other sites may use it. They may not if it has `outer` tensors, for example.
     is_reusable: bool = False
 
@@ -118,6 +145,9 @@ class Body(NamedTuple):
         if not self.is_reusable or site.has_aliases_for(self):
             return None
         if not all(site.scope.is_within(owner) for owner, _, _ in self.captured):
+            return None
+        taken = self.sizes.renaming_at(site).sizes(self.sizes.taken)
+        if not site.scope.knows(dims.symbols(*taken)):
             return None
         operands = dict(zip(self.argument_positions, site.arguments, strict=True))
         for owner, value, position in self.captured:
@@ -134,13 +164,9 @@ class Body(NamedTuple):
 
     def apply(self, site: Site, operands: Sequence[Value]) -> Any:
         """Adds the body to the site's graph, and gives what the function would have returned."""
-        scope = site.scope
-        if scope.capture.allow_subgraphs:
-            check_nesting(scope.depth + 1 + self.graph.depth)  # It may have been traced elsewhere.
-            call = Call(self.graph, site.prefix)
-            outputs: Sequence[Value] = scope.graph.add(call, operands, user_location()).outputs
-        else:
-            outputs = scope.graph.inline(self.graph, operands)
+        scope, renaming = site.scope, self.sizes.renaming_at(site)
+        outputs = self._add(site, operands, renaming)
+        outcome = map_tree(self.outcome, renaming.size) if renaming else self.outcome
         values, tensors = [*outputs, *operands], [*site.tensors, *self.outer]
         for target, new_value, change in self.changes:
             if new_value is not None:
@@ -151,14 +177,32 @@ class Body(NamedTuple):
                 step._replace(starts=tuple([traced(values[start], scope) for start in starts]))
                 for step, starts in steps
             ]
+            way = [map_step(step, renaming.size) for step in way] if renaming else way
             view = None if source is None else view_after(tensors[source], way)
             tensors.append(traced_view(values[value], scope, view))
             tensors[-1]._is_number = is_number
         objects = [*tensors, *site.containers]
-        returned, changes = trees.unflatten(self.outcome, (objects[i] for i in self.leaves))
+        returned, changes = trees.unflatten(outcome, (objects[i] for i in self.leaves))
         for contents in changes:
             trees.fill(*contents)
         return returned
+
+    def _add(self, site: Site, operands: Sequence[Value], renaming: Renaming) -> Sequence[Value]:
+        """Calls or inlines the graph. `renaming` gets a new name for each size that comes out."""
+        scope, graph, taken = site.scope, self.graph, renaming.sizes(self.sizes.taken)
+        if scope.capture.allow_subgraphs:
+            check_nesting(scope.depth + 1 + graph.depth)  # It may have been traced elsewhere.
+            given = tuple([scope.new_size(*dims.bounds(size)) for size in self.sizes.given])
+            renaming.pass_in(self.sizes.given, given)
+            call = Call(graph, site.prefix, (), taken, given)
+            return scope.graph.add(call, operands, user_location()).outputs
+        if not scope.capture.has_late_sizes:
+            return scope.graph.inline(graph, operands)
+        made = made_in(graph)
+        inner = Renaming().pass_in(graph.size_parameters, taken)
+        inner.pass_in(made, [scope.new_size(*dims.bounds(size)) for size in made])
+        renaming.pass_in(self.sizes.given, inner.sizes(graph.size_results))
+        return inner.inline(scope.graph, graph, operands)
 
 
 def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, list[Value]]:
@@ -186,8 +230,11 @@ def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, lis
     tensor_count = len(given) + len(outputs.outer) + len(outputs.results)
     indices.update((id(copy), index) for index, copy in enumerate(copies.containers, tensor_count))
     positions = {parameter: position for position, parameter in enumerate(graph.parameters)}
+    finished, sizes = graph, _Sizes()
+    if capture.has_late_sizes:
+        finished, sizes = _closed(graph, site, outcome, outputs.results)
     body = Body(
-        capture.intern(graph) if capture.allow_subgraphs else graph,
+        capture.intern(finished) if capture.allow_subgraphs else finished,
         outcome,
         [indices[id(leaf)] for leaf in leaves],
         outputs.results,
@@ -195,11 +242,23 @@ def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, lis
         outputs.changes,
         [positions[parameter] for parameter in parameters if parameter in positions],
         [(owner, value, positions[inner]) for value, (owner, inner) in scope.captured.items()],
+        sizes,
     )
     # What it captured may be an alias of an argument that it writes, here or at another site.
     is_particular = body.outer or (body.changes and body.captured) or site.has_aliases_for(body)
     operands = [scope.operands[parameter] for parameter in graph.parameters]
     return body._replace(is_reusable=not is_particular), operands
+
+
+def _closed(
+    graph: Graph, site: Site, outcome: trees.Tree, results: Sequence[Result]
+) -> tuple[Graph, _Sizes]:
+    """The graph with its late sizes passed in and out: it gives all that the site can see."""
+    steps = [step for result in results for step, _ in result.steps]
+    visible, made = late_sizes_in([x.type for x in graph.results], outcome, steps), made_in(graph)
+    graph.size_results = given = tuple([size for size in visible if size in made])
+    (finished,), taken = closed([graph])
+    return finished, _Sizes(site.sizes, taken, given)
 
 
 def _argument(argument: Tensor, operand: Value, scope: Scope) -> Tensor:

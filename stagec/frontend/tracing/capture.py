@@ -5,9 +5,11 @@ Tensors are built on this module, so it knows them only as objects.
 
 from __future__ import annotations
 
+import itertools
+import math
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple
@@ -17,11 +19,12 @@ import numpy as np
 from stagec.errors import CaptureError, Location, ShapeError, user_location
 from stagec.ir import dims
 from stagec.ir.caching import computed_once
-from stagec.ir.dims import Size
+from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Graph, Value
 from stagec.ir.limits import check_nesting
 from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, DimValue, Weight
+from stagec.ir.scopes import closed
 from stagec.ir.types import BufferType, DeviceRef, TensorType
 from stagec.runtime.arrays.host import dense
 from stagec.runtime.arrays.memory import allocating
@@ -42,6 +45,9 @@ class Capture:
         self.device = device
         self.allow_subgraphs = allow_subgraphs
         self.root = Scope(name, self, None, sizes.keys())
+        #: The scope that each late size was made in. No two have the same name while tracing.
+        self.late_sizes: dict[str, Scope] = {}
+        self.numbers = (n for n in itertools.count() if dims.late_dim(n).name not in sizes)
         self.unnamed_weights: dict[str, Array] = {}
         #: The full names of the weights that the layers were made without.
         self.omitted_weights: set[str] = set()
@@ -67,9 +73,11 @@ class Capture:
     def resolve(self, size: Size) -> Size:
         """`size` over this capture's dims."""
         symbols = dims.symbols(size)
-        for name in symbols:
-            if name not in self.sizes:
+        for name in symbols.keys() - self.sizes.keys():
+            scope = current_scope()
+            if scope is None or not scope.knows([name]):
                 raise unknown_dim(name)
+            del symbols[name]
         if all(dims.lone_atom(self.sizes[name]) == atom for name, atom in symbols.items()):
             return size
         return dims.substitute(size, self.sizes)
@@ -101,9 +109,25 @@ class Capture:
             self._names.add(graph.name)
         return known
 
+    def close(
+        self, graphs: Sequence[Graph], carried: Sequence[Dim] = ()
+    ) -> tuple[list[Graph], list[Dim]]:
+        """The finished graphs of one op, `closed` and interned, and the sizes that it must pass."""
+        graphs, outer = closed(graphs, carried) if self.has_late_sizes else (graphs, [])
+        return list(map(self.intern, graphs)), outer
 
-def unknown_dim(name: str) -> ShapeError:
+    @property
+    def has_late_sizes(self) -> bool:
+        return bool(self.late_sizes) or any(map(dims.is_late_name, self.sizes))
+
+
+def unknown_dim(name: str) -> ShapeError | CaptureError:
     """The error for a dim that cannot get a value."""
+    if dims.is_late_name(name):
+        return CaptureError(
+            f"the size {name!r} depends on data, and was used outside the function, branch or loop "
+            "that made it; return a tensor from there, and take the size from its shape"
+        )
     return ShapeError(
         f"no argument's shape gives a value to the dim {name!r}; "
         "stage an argument with an axis of that size, or use a fixed size"
@@ -158,6 +182,8 @@ class Scope:
         self.loop: Scope | None = parent and parent.loop
         #: The tensors that were written here, other than buffers.
         self.writes: dict[Any, Write] = {}
+        #: The sizes that were read from data here, by what they were read from.
+        self.read_sizes: dict[Hashable, Size] = {}
         #: Why the values of this scope cannot be read, if `invalid` has made it.
         self.why_invalid: str | None = None
         #: The concrete tensors that were made here, by `id`.
@@ -181,6 +207,24 @@ class Scope:
         scope.why_invalid = reason
         return scope
 
+    def new_size(self, low: float = 0, high: float = math.inf) -> Dim:
+        """A late size for a node of this graph to make."""
+        size = dims.late_dim(next(self.capture.numbers), low, high)
+        self.adopt([size])
+        return size
+
+    def adopt(self, sizes: Iterable[Dim]) -> None:
+        """Notes that nodes of this graph make these late sizes."""
+        self.capture.late_sizes.update((str(size.name), self) for size in sizes)
+
+    def knows(self, names: Iterable[str]) -> bool:
+        """Whether this graph can name all of these sizes."""
+        owners = self.capture.late_sizes
+        return all(
+            name in self.capture.sizes or (name in owners and self.is_within(owners[name]))
+            for name in names
+        )
+
     def note_concrete(self, tensor: object) -> None:
         """Notes a concrete tensor that is made while this graph is traced."""
         self._concrete[id(tensor)] = tensor
@@ -198,11 +242,15 @@ class Scope:
         self._nodes_seen = len(nodes)
         return self._stores_seen + (self.parent.count_stores() if self.parent else 0)
 
-    def add_argument(self, operand: Value) -> Value:
-        """The parameter for an argument. A buffer has only one, however often it is passed."""
+    def add_argument(self, operand: Value, shape: Shape | None = None) -> Value:
+        """The parameter for an argument. A buffer has only one, however often it is passed.
+
+        `shape` is that of a tensor in any turn of a loop.
+        """
         if isinstance(operand.type, BufferType):
             return self.parameter_for(operand)
-        parameter = self.graph.add_parameter(operand.type)
+        type = operand.type if shape in (None, operand.shape) else TensorType(operand.dtype, shape)
+        parameter = self.graph.add_parameter(type)
         self.operands[parameter] = operand
         return parameter
 
@@ -234,10 +282,10 @@ class Scope:
         return self.lift(self.capture.unnamed_weight(frozen), self.capture.root)
 
     def lift_size(self, size: Size) -> Value:
-        """`size` as a scalar, made by the nearest graph whose arguments carry its dims."""
+        """`size` as a scalar, made here if it is late, else by the nearest graph with its dims."""
         size = self.capture.resolve(size)
-        owner = self
-        while owner.parent is not None and not dims.symbols(size).keys() <= owner.dim_names:
+        owner, names = self, () if dims.is_late(size) else dims.symbols(size)
+        while owner.parent is not None and not owner.dim_names >= set(names):
             owner = owner.parent
         return self.lift(owner.graph.add(DimValue(size), (), user_location()).output, owner)
 

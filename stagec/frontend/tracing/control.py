@@ -15,7 +15,9 @@ from stagec.frontend.storage import read
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
+from stagec.frontend.tracing.eager import mark_varying
 from stagec.frontend.tracing.emit import as_tensor, tensor_of_numbers
+from stagec.frontend.tracing.growth import Growth
 from stagec.frontend.tracing.writes import (
     Change,
     change_of,
@@ -26,6 +28,7 @@ from stagec.frontend.tracing.writes import (
     undo_outer_writes,
 )
 from stagec.ir import dims
+from stagec.ir.dims import Dim, Shape
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.ops import Cond, While
@@ -38,8 +41,9 @@ def cond(
 ) -> Any:
     """Runs `if_true(*operands)` if the bool scalar `pred` holds, and else `if_false(*operands)`.
 
-    Both must return the same structure, dtypes and shapes. A number takes the dtype of the other
-    branch's tensor. The results are copies, so a returned buffer is read at that point.
+    Both must return the same structure, dtypes and ranks. Where their sizes differ, that of the
+    result depends on data. A number takes the dtype of the other branch's tensor. The results are
+    copies, so a returned buffer is read at that point.
 
     In a capture, the Python code of both branches runs once, to trace them. The program runs only
     the chosen one, so only its writes happen, and only its sizes are checked.
@@ -78,14 +82,26 @@ def _add_cond(predicate: Value, first: _Branch, second: _Branch, parent: Scope) 
     for branch in (first, second):
         check_no_entry_is_lost({"operands": branch.arguments}, branch.scope)
 
-    graphs, captured = _finish([first.scope, second.scope], parent, 0)
-    outputs = parent.graph.add(Cond(*graphs), [predicate, *captured], user_location()).outputs
+    new_sizes = _choose_sizes(first.scope.graph, second.scope.graph, parent)
+    (if_true, if_false), captured, sizes = _finish([first.scope, second.scope], parent)
+    op = Cond(if_true, if_false, tuple(sizes), new_sizes)
+    outputs = parent.graph.add(op, [predicate, *captured], user_location()).outputs
     count = len(first.leaves)
     new_values = dict(zip(updated, outputs[count:], strict=True))
     for base, change in changes.items():
         change._replace(value=new_values.get(base, change.value)).apply(base, parent)
     tensors = (traced(value, parent) for value in outputs[:count])
     return trees.unflatten(first.structure, map(_as_chosen, tensors, first.leaves, second.leaves))
+
+
+def _choose_sizes(first: Graph, second: Graph, parent: Scope) -> tuple[Dim, ...]:
+    """Lets the branches give each pair of sizes in which they differ. Gives a new size for each."""
+    results = zip(first.results, second.results, strict=True)
+    axes = (pair for left, right in results for pair in zip(left.shape, right.shape, strict=False))
+    pairs = [pair for pair in dict.fromkeys(axes) if not dims.always_equal(*pair)]
+    first.size_results, second.size_results = (tuple([x[side] for x in pairs]) for side in (0, 1))
+    ends = [[end for size in pair for end in dims.bounds(size)] for pair in pairs]
+    return tuple([parent.new_size(max(min(each), 0), max(each)) for each in ends])
 
 
 def _trace_branch(
@@ -145,34 +161,42 @@ def _dtype_beside(leaf: Any, other: Any) -> DType | None:
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
     """Starts from `state = init`, and repeats `state = body(state)` while `cond(state)` holds.
 
-    The state may nest, and keeps its structure, dtypes and shapes. Python numbers in it become
+    The state may nest, and keeps its structure, dtypes and ranks. Python numbers in it become
     scalars. A buffer in it stays that buffer, so `body` returns it in the same place. A write to
     a tensor of the state reaches that of `init`, as it would in Python.
 
     In a capture, the Python code of `cond` and `body` runs once. So a loop that changes a Python
-    value which it also reads, or that draws random numbers, raises `CaptureError`.
+    value which it also reads, or that draws random numbers, raises `CaptureError`. If `body`
+    changes a size of the state, both run again, on a state in which that size depends on data.
     """
     check_functions([init], cond=cond, body=body)
     structure, state = trees.flatten(_to_tensors(init), is_array)
     if (parent := current_scope()) is not None:
-        loop = _Loop(dims.by_value(cond), dims.by_value(body), structure)
+        loop = Loop(dims.by_value(cond), dims.by_value(body), structure)
         with refusing_changed_state(cond, body):
-            return trees.unflatten(structure, iter(_trace_loop(loop, state, parent)))
-    loop = _Loop(cond, body, structure)
+            return trees.unflatten(structure, iter(trace_loop(loop, state, parent)))
+    loop = Loop(cond, body, structure)
     while True:
         holds = loop.test(state)
         realize(holds, *state)  # Each turn is one program: the next state, and its test.
         if not holds:
             return trees.unflatten(structure, (tensor._present_value() for tensor in state))
-        state = loop.step(state)
+        state = list(map(_noting_growth, loop.step(state), state))
 
 
-class _Loop(NamedTuple):
+def _noting_growth(new: Tensor, old: Tensor) -> Tensor:
+    return mark_varying(new, *set(new.shape).difference(old.shape)) if new.ndim else new
+
+
+class Loop(NamedTuple):
     """The user's two functions, called on the leaves of a state with this structure."""
 
     cond: Callable[[Any], Any]
     body: Callable[[Any], Any]
     structure: trees.Tree
+    #: Further state, which `body` lists anew each time that it is traced: tensors of the parent
+    #: that it has read, each with its value for the next turn.
+    added: Sequence[tuple[Tensor, Tensor]] = ()
 
     def test(self, state: Sequence[Tensor]) -> Tensor:
         holds = self.cond(trees.unflatten(self.structure, iter(state)))
@@ -186,25 +210,53 @@ class _Loop(NamedTuple):
         following = [to_tensor(leaf, old.dtype) for leaf, old in zip(leaves, state, strict=True)]
         paths = trees.leaf_paths(structure, "state")
         for path, old, new in zip(paths, state, following, strict=True):
-            is_static = old.type.is_static and new.type.is_static
-            if old.dtype is not new.dtype or (is_static and old.shape != new.shape):
+            if old.dtype is not new.dtype or old.ndim != new.ndim:
                 raise InvalidTypeError(
-                    f"a loop's state keeps its type, but body turns {path} from {old.type} into "
-                    f"{new.type}"
+                    f"a loop's state keeps its dtype and rank, but body turns {path} from "
+                    f"{old.type} into {new.type}"
                 )
         return following
 
 
-def _trace_loop(loop: _Loop, state: Sequence[Tensor], parent: Scope) -> list[Tensor]:
-    """Adds the loop to the graph of `parent`, and gives its final state."""
+def trace_loop(loop: Loop, state: Sequence[Tensor], parent: Scope) -> list[Tensor]:
+    """Adds the loop to the graph of `parent`. Gives its final state, and then the `added` one."""
     carried = [tensor._value_in(parent) for tensor in state if not tensor.is_buffer]
+    initial = [value.shape for value in carried]
+    growth = Growth(initial, parent.new_size)
+    while True:
+        test, step, pairs = _trace_turn(loop, state, carried, growth.shapes, parent)
+        following = [value.shape for value in step.graph.results[: len(carried)]]
+        if not growth.widen(following):
+            break
+    step.graph.size_results = growth.sizes_in(following)
+    changes = _changes_to_state(state, pairs, test, step)
+    added = [old._value_in(parent) for old, _ in loop.added]
+    graphs, captured, sizes = _finish([test, step], parent, len(carried), added, growth.sizes)
+    op = While(graphs[0], graphs[1], (*growth.sizes_in(initial), *sizes), growth.sizes)
+    node = parent.graph.add(op, [*carried, *captured], user_location())
+    final = _carrying(state, node.outputs, parent)
+    for position, change in changes.items():
+        if isinstance(change.value, Value):
+            change = change._replace(value=read(final[position], parent))
+        change.apply(state[position], parent)
+    return [*final, *(traced(value, parent) for value in node.outputs[len(carried) :])]
+
+
+def _trace_turn(
+    loop: Loop,
+    state: Sequence[Tensor],
+    carried: Sequence[Value],
+    shapes: Sequence[Shape],
+    parent: Scope,
+) -> tuple[Scope, Scope, list[tuple[Tensor, Tensor]]]:
+    """Traces both functions on these shapes. Gives their scopes, and each tensor with its next."""
     test, step = (parent.conditional(name, is_loop=True) for name in ("while_test", "while_step"))
     with tracing(test):
-        current = _carrying(state, [test.add_argument(value) for value in carried], test)
+        current = _carrying(state, list(map(test.add_argument, carried, shapes)), test)
         test.graph.results = (_scalar_value(loop.test(current), test),)
     refuse_writes({x: change_of(x, test) for x in current} | undo_outer_writes(test), parent)
     with tracing(step):
-        current = _carrying(state, [step.add_argument(value) for value in carried], step)
+        current = _carrying(state, list(map(step.add_argument, carried, shapes)), step)
         pairs = list(zip(current, loop.step(current), strict=True))
         buffers = [(old, new) for old, new in pairs if old.is_buffer]
         if any(new._value_in(step) is not old._value_in(step) for old, new in buffers):
@@ -213,16 +265,9 @@ def _trace_loop(loop: _Loop, state: Sequence[Tensor], parent: Scope) -> list[Ten
                 "buffer holds instead, start from the view buffer[...] or the copy Tensor(buffer)"
             )
         step.graph.results = tuple(read(new, step) for old, new in pairs if not old.is_buffer)
+        step.graph.results += tuple(read(new, step) for _, new in loop.added)
     refuse_writes(undo_outer_writes(step), parent)
-    changes = _changes_to_state(state, pairs, test, step)
-    graphs, captured = _finish([test, step], parent, len(carried))
-    node = parent.graph.add(While(*graphs), [*carried, *captured], user_location())
-    final = _carrying(state, node.outputs, parent)
-    for position, change in changes.items():
-        if isinstance(change.value, Value):
-            change = change._replace(value=read(final[position], parent))
-        change.apply(state[position], parent)
-    return final
+    return test, step, pairs
 
 
 def refuse_writes(changes: Mapping[Tensor, Change | None], parent: Scope) -> None:
@@ -269,14 +314,23 @@ def _carrying(state: Sequence[Tensor], values: Sequence[Value], scope: Scope) ->
 
 
 def _finish(
-    scopes: Sequence[Scope], parent: Scope, carried: int
-) -> tuple[list[Graph], list[Value]]:
-    """Gives each graph, after its `carried` parameters, one for every value that any captured."""
+    scopes: Sequence[Scope],
+    parent: Scope,
+    carried: int = 0,
+    first: Sequence[Value] = (),
+    growing: Sequence[Dim] = (),
+) -> tuple[list[Graph], list[Value], list[Dim]]:
+    """Gives each graph, after its `carried` parameters, one for every value that any captured.
+
+    Of those values, `first` come first. Likewise the `growing` sizes are followed by the late sizes
+    that any graph names.
+    """
     extra = (value for scope in scopes for value in list(scope.operands.values())[carried:])
-    captured = list(dict.fromkeys(extra))
+    captured = list(dict.fromkeys([*first, *extra]))
     for scope in scopes:
         scope.graph.parameters[carried:] = [scope.parameter_for(value) for value in captured]
-    return [parent.capture.intern(scope.graph) for scope in scopes], captured
+    graphs, sizes = parent.capture.close([scope.graph for scope in scopes], growing)
+    return graphs, captured, sizes
 
 
 def is_operand(value: object) -> bool:

@@ -6,6 +6,7 @@ another value, and the scope notes that in its journal, which `writes` reads.
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -23,12 +24,13 @@ from stagec.frontend.tensor import (
     traced,
 )
 from stagec.frontend.tracing.capture import Scope, Write, current_scope, escaped, unknown_dim
+from stagec.frontend.tracing.sums import as_sum, identity
 from stagec.ir import dims
 from stagec.ir.dims import Condition, Dim, Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Op
-from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, DimValue, Elementwise, Weight
+from stagec.ir.ops import SNAPSHOT_PREFIX, Cast, Constant, DimValue, Elementwise, ReadSize, Weight
 from stagec.ir.types import HOST, TensorType, as_size
 from stagec.runtime.arrays.host import is_array
 from stagec.runtime.arrays.placement import memory_in
@@ -108,7 +110,9 @@ def size_as_tensor(size: Dim | Condition) -> Tensor:
 
 
 def resolve_size(size_like: object) -> Size:
-    """The size that an int, a name or a `Dim` stands for, with the bounds of the capture's dims."""
+    """The size that an int, a name, a `Dim` or an integer scalar stands for in this capture."""
+    if isinstance(size_like, Tensor) and not size_like._is_concrete:
+        return read_size(size_like)
     size = as_size(size_like)
     if isinstance(size, int):
         return size
@@ -116,6 +120,33 @@ def resolve_size(size_like: object) -> Size:
     if scope is None:
         raise unknown_dim(next(iter(dims.symbols(size))))
     return scope.capture.resolve(size)
+
+
+def read_size(scalar: Tensor, reason: str = "a size is negative", most: float = math.inf) -> Size:
+    """The value of a traced integer scalar as a size, which is late unless it follows from others.
+
+    A run in which it is negative or exceeds `most` ends with a `ShapeError` that gives `reason`.
+    In one graph, scalars that are computed alike give the same size.
+    """
+    scope = current_scope()
+    if scope is None:
+        scalar._memory()  # It raises, since the tensor has escaped from its capture.
+    assert scope is not None
+    if scalar.ndim or not scalar.dtype.is_integer:
+        raise InvalidTypeError(f"a size is an integer scalar, not {scalar.type}")
+    value = read(scalar, scope)
+    known = as_sum(value)
+    low, high = dims.bounds(known.offset)
+    if not known.factors and low >= 0 and high <= min(most, scalar.dtype.highest):
+        return known.offset
+    key = identity(value), most
+    if key not in scope.read_sizes:
+        size, location = scope.new_size(0, most), user_location()
+        if value.dtype is not DType.int64:
+            value = scope.graph.add(Cast(DType.int64), [value], location).output
+        scope.graph.add(ReadSize(size, reason), [value], location)
+        scope.read_sizes[key] = as_size(size)
+    return scope.read_sizes[key]
 
 
 def constant_external(name: str, type: TensorType, is_placeholder: bool = False) -> Tensor:

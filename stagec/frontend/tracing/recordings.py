@@ -21,6 +21,7 @@ from stagec.frontend.views import Step, View
 from stagec.ir import dims
 from stagec.ir.graph import Node, Value
 from stagec.ir.ops import DimValue
+from stagec.ir.scopes import named_sizes
 from stagec.ir.types import TensorType
 
 P = ParamSpec("P")
@@ -70,7 +71,9 @@ def replayed(fn: Callable[P, Tensor], gives_views: bool = False) -> Callable[P, 
                 return _replay(recording, tensors, operands, scope)
             start = len(scope.graph.nodes)
             result = traced_fn(*args, **kwargs)
-            recordings[key] = _record(scope.graph.nodes[start:], tensors, operands, result)
+            nodes = scope.graph.nodes[start:]
+            if not (scope.capture.has_late_sizes and _reads_sizes(nodes, operands)):
+                recordings[key] = _record(nodes, tensors, operands, result)
             return result
         except TypeError as error:
             explain_misfit(error, fn, args, kwargs)
@@ -118,6 +121,12 @@ def _key_of(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable, 
         else:
             raise _NotReplayable
     return tuple(parts)
+
+
+def _reads_sizes(nodes: Sequence[Node], operands: Sequence[Value]) -> bool:
+    """Whether the nodes make or name a late size that the types of the operands do not."""
+    given = dims.late_symbols(*(size for value in operands for size in value.shape)).keys()
+    return any(node.op.made_sizes or named_sizes(node).keys() - given for node in nodes)
 
 
 def _record(

@@ -11,7 +11,8 @@ from stagec.frontend.operands import is_symbolic_number
 from stagec.frontend.storage import read
 from stagec.frontend.tensor import Tensor, placeless, traced
 from stagec.frontend.tracing.callables import check_accepts, positional_parameters
-from stagec.frontend.tracing.capture import Capture, Scope, tracing
+from stagec.frontend.tracing.capture import Capture, Scope, tracing, unknown_dim
+from stagec.frontend.tracing.eager import mark_varying
 from stagec.frontend.tracing.emit import as_tensor, emit_all, weight_outside_capture
 from stagec.frontend.tracing.static_objects import check_nothing_hidden, watch_objects
 from stagec.frontend.tracing.writes import (
@@ -24,8 +25,9 @@ from stagec.frontend.tracing.writes import (
 from stagec.ir import dims
 from stagec.ir.dims import Atom, Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Module, Value
-from stagec.ir.ops import Weight
+from stagec.ir.graph import Graph, Module, Node, Value
+from stagec.ir.ops import Call, Weight
+from stagec.ir.scopes import closed, outer_sizes, renumbered
 from stagec.ir.types import HOST, DeviceRef, ShapedType, TensorType
 from stagec.ir.weights import declared_weights
 from stagec.runtime.arrays.host import is_array
@@ -52,6 +54,8 @@ def trace_entry(
     paths = argument_paths(arguments)
     leaves = [leaf for _, found in flattened.values() for leaf in found]
     scope, tensors = begin_program(name, paths, leaves, allow_subgraphs)
+    for name in filter(dims.is_late_name, scope.capture.sizes):
+        raise unknown_dim(name)
     remaining = iter(tensors)
     values = {key: trees.unflatten(tree, remaining) for key, tree in arguments.items()}
     by_position = [values[key] for key in positional[: len(args)]]
@@ -92,6 +96,10 @@ def end_program(
         result, outputs = trees.flatten(returned, lambda x: is_array(x) or is_symbolic_number(x))
         graph.results = tuple(read(_as_output(output), scope) for output in outputs)
     check_nothing_hidden(result)
+    if capture.has_late_sizes:
+        for name in dims.symbols(*outer_sizes(graph)).keys() - capture.sizes.keys():
+            raise unknown_dim(name)
+        (graph,), _ = closed([graph])
     numbers = tuple(i for i, output in enumerate(outputs) if not is_array(output))
     signature = Signature(arguments, positional_count, result, numbers)
     module = Module(
@@ -203,7 +211,7 @@ def call_in_own_capture(
         if change.by_subscript or isinstance(leaf, Tensor) or is_writable(memory_in(leaf)):
             writes[position] = change.value
 
-    _apply_ops(capture, values)
+    _apply_ops(capture, values, [*graph.results, *writes.values()])
     results = [values[value]._present_value()._placed(device) for value in graph.results]
     updates = [values[value]._present_value() for value in writes.values()]
     for position, update in zip(writes, updates, strict=True):
@@ -213,15 +221,35 @@ def call_in_own_capture(
     return trees.unflatten(structure, iter(results))
 
 
-def _apply_ops(capture: Capture, tensors: dict[Value, Tensor]) -> None:
-    """Given a tensor for each parameter of the entry graph, adds one for each other value."""
+def _apply_ops(capture: Capture, tensors: dict[Value, Tensor], needed: Sequence[Value]) -> None:
+    """Given a tensor for each parameter of the entry graph, adds one for each `needed` value."""
     graph = capture.root.graph
     for weight in declared_weights(graph):
         if weight not in capture.unnamed_weights:
             raise weight_outside_capture(weight)
+    nodes = []
     for node in graph.nodes:
         if isinstance(node.op, Weight):
             tensors[node.output] = placeless(capture.unnamed_weights[node.op.weight_name])
         else:
-            outputs = emit_all(node.op, *(tensors[value] for value in node.inputs))
-            tensors.update(zip(node.outputs, outputs, strict=True))
+            nodes.append(node)
+    if capture.has_late_sizes:
+        _apply_together(nodes, tensors, needed)
+        return
+    for node in nodes:
+        outputs = emit_all(node.op, *(tensors[value] for value in node.inputs))
+        tensors.update(zip(node.outputs, outputs, strict=True))
+
+
+def _apply_together(
+    nodes: list[Node], tensors: dict[Value, Tensor], needed: Sequence[Value]
+) -> None:
+    """Runs `nodes` as one program, since only a program can read sizes."""
+    body = Graph("mapped")
+    body.parameters, body.nodes, body.results = list(tensors), nodes, tuple(needed)
+    sizes = tuple(dims.late_dims(*(size for value in needed for size in value.shape)))
+    body.size_results = sizes
+    outputs = emit_all(Call(renumbered(body), new_sizes=sizes), *tensors.values())
+    for value, output in zip(needed, outputs, strict=True):
+        pairs = zip(output.shape, value.shape, strict=True)
+        tensors[value] = mark_varying(output, *(size for size, x in pairs if dims.is_late(x)))

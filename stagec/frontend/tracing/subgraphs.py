@@ -8,25 +8,29 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from operator import is_
 from types import FunctionType
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 from stagec.errors import CaptureError, InvalidTypeError
 from stagec.frontend.state.guards import Symbol
-from stagec.frontend.state.keys import Entry, Identity, Key
+from stagec.frontend.state.keys import Entry, Identity, Key, exact_text
 from stagec.frontend.state.walk import Policy, State, Wrapper
 from stagec.frontend.state.walker import read_within_budget
 from stagec.frontend.tracing.bodies import Body, Site, trace_body
 from stagec.frontend.tracing.callables import choose_name
 from stagec.frontend.tracing.capture import OpenSite, Scope, current_scope, tracing
 from stagec.frontend.tracing.emit import check_not_reserved
+from stagec.frontend.tracing.late_values import late_sizes_in
 from stagec.frontend.tracing.static_objects import is_plain, objects_in
 from stagec.ir import dims
+from stagec.ir.caching import computed_once
+from stagec.ir.dims import Dim
 from stagec.ir.graph import Value
 from stagec.ir.ops import SNAPSHOT_PREFIX, DimValue, Weight
 from stagec.ir.weights import declared_weights
+from stagec.runtime.calling import trees
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -127,7 +131,7 @@ class SharedFunction(Wrapper):
             )
         site = Site(scope, self._prefix, args, kwargs)
         bodies, state = scope.capture.bodies, self._state_at(site)
-        known = state and bodies.get((self._name, self._key, state.key, site.key))
+        known = state and bodies.get(self._key_at(site, state))
         if state and known and (operands := known.body.operands_at(site)) is not None:
             known.note_weights(state, site)
             return known.body.apply(site, operands)
@@ -136,8 +140,13 @@ class SharedFunction(Wrapper):
             if state.has_unnamed:  # Tracing may have found the model, and so the weights' names.
                 state = self._state_at(site)
             if state:
-                bodies[self._name, self._key, state.key, site.key] = _Traced.at(site, body, state)
+                bodies[self._key_at(site, state)] = _Traced.at(site, body, state)
         return body.apply(site, operands)
+
+    def _key_at(self, site: Site, state: _SiteState) -> Hashable:
+        """A late size that the function also reads from its state keeps its name in the key."""
+        named = [size.name if size in state.late_sizes else None for size in site.sizes]
+        return self._name, self._key, state.key, site.key, *named
 
     def _state_at(self, site: Site) -> _SiteState | None:
         """What the function reads at this site. None if each site must be traced."""
@@ -228,6 +237,14 @@ class _SiteState:
         needs_key = found and (found.may_read_outside or found.has_effects)
         if found and not found.generators and (has_key or not needs_key):
             self.key, self._found, self._positions = found.key, found, found.positions()
+
+    @computed_once
+    def late_sizes(self) -> list[Dim]:
+        """The late sizes that the state names, itself or in the types of its tensors."""
+        values = [value for _, value in self._found.key.found if exact_text(value) is not None]
+        types = [x.type for tensor in self._found.traced for x in tensor._traced_values()]
+        tree, _ = trees.flatten(values, lambda _: False, wrappers=1)
+        return late_sizes_in(types, tree)
 
     def _read(self) -> State | None:
         return read_within_budget([("", value) for value in self._values], self._policy)

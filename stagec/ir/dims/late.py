@@ -27,6 +27,11 @@ def late_symbols(*sizes: Size) -> dict[str, Atom]:
     return {name: atom for name, atom in symbols(*sizes).items() if is_late_name(name)}
 
 
+def late_dims(*sizes: Size) -> list[Dim]:
+    """The same as dims."""
+    return [symbol(name, atom.bounds) for name, atom in late_symbols(*sizes).items()]
+
+
 def is_late(*sizes: Size) -> bool:
     """Whether any of `sizes` depends on data."""
     return any(map(is_late_name, symbols(*sizes)))

@@ -141,6 +141,7 @@ class ReadSize(RunCheck):
     """
 
     mnemonic = "read_size"
+    batching = Batching.CUSTOM
     size: Size
     reason: str
 

@@ -64,8 +64,9 @@ class Parameters:
         return self._solutions[name]
 
     def unknown_dims(self, *sizes: Size) -> list[str]:
-        """The names in `sizes` to which the arguments give no value."""
-        return [name for name in dims.symbols(*sizes) if name not in self._solutions]
+        """The names in `sizes` to which the arguments give no value. A late size needs none."""
+        names = dims.symbols(*sizes)
+        return [x for x in names if x not in self._solutions and not dims.is_late_name(x)]
 
     def _candidates(self) -> Iterator[Solution]:
         """The axes whose size is linear in its only unknown dim."""

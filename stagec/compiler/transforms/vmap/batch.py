@@ -5,17 +5,18 @@ Each value of the old graph becomes an `Operand`. `Batch` asks a rule to transla
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence, Set
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from stagec.errors import Location
-from stagec.ir.dims import Shape, Size
+from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.indices import replace_axis
 from stagec.ir.op import Op
 from stagec.ir.ops.terms import Term
+from stagec.ir.scopes import opened
 from stagec.ir.types import TensorType
 
 
@@ -81,7 +82,7 @@ Rule: TypeAlias = Callable[..., Term | Sequence[Operand]]
 
 
 class Body(NamedTuple):
-    """A batched graph, and the axis of each of its results."""
+    """A batched graph that is not closed yet, and the axis of each of its results."""
 
     graph: Graph
     axes: tuple[int | None, ...]
@@ -101,8 +102,11 @@ class Batch:
     #: The number of examples.
     size: Size
     rule_for: Callable[[Op], Rule]
-    #: Gives an earlier graph that equals a new one, or else the new one.
-    intern: Callable[[Graph], Graph]
+    #: Makes the graphs of an op take the `carried` late sizes and any others that they name. Gives
+    #: the graphs, or earlier ones that equal them, and those other sizes.
+    close: Callable[[Sequence[Graph], Sequence[Dim]], tuple[list[Graph], list[Dim]]]
+    #: The numbers that no late size has yet.
+    numbers: Iterator[int]
     active: Term | None = None
     #: The bodies that have been batched. Nested graphs share this table.
     bodies: dict[Hashable, Body] = field(default_factory=dict)
@@ -121,6 +125,10 @@ class Batch:
 
     def _emit(self, op: Op, inputs: Sequence[Value]) -> Value:
         return self.graph.add(op, inputs, self.location).output
+
+    def opened(self, graph: Graph, sizes: Sequence[Size]) -> Graph:
+        """`graph` with this graph's names for the late `sizes` that it takes."""
+        return opened(graph, sizes, self.numbers)
 
     def among_active(self, condition: Term) -> Term:
         """The active examples for which `condition` holds."""
@@ -173,7 +181,7 @@ class Batch:
     def finish(self, results: Sequence[Term]) -> Graph:
         """The graph, with these results."""
         self.graph.results = tuple(result.value for result in results)
-        return self.intern(self.graph)
+        return self.graph
 
     def body(
         self,
@@ -190,6 +198,7 @@ class Batch:
         key = old, pattern, active is None, frozenset(stacked)
         if key not in self.bodies:
             inner, parameters = self.nested(old.name, operands, active)
+            inner.graph.size_results = old.size_results
             results = inner.stack(inner.inline(old, parameters, inner.active), stacked)
             graph = inner.finish([result.term for result in results])
             self.bodies[key] = Body(graph, tuple(result.axis for result in results))

@@ -1,33 +1,61 @@
-"""Rules for shared bodies, branches and loops."""
+"""Rules for shared bodies, branches and loops, and for the sizes that come from data."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 from stagec.compiler.transforms.vmap.batch import Batch, Body, Operand, batched, select
+from stagec.errors import UnsupportedError
 from stagec.ir import ops
-from stagec.ir.graph import Graph
+from stagec.ir.dims import Shape
+from stagec.ir.graph import Graph, Value
 from stagec.ir.ops.terms import Term
+from stagec.ir.types import TensorType
 
 
 def call(batch: Batch, op: ops.Call, *operands: Operand) -> Sequence[Operand]:
-    body = batch.body(op.body, operands, batch.active)
-    outputs = batch.make(op.replace(body=body.graph), *_arguments(operands, batch.active))
+    body = batch.body(batch.opened(op.body, op.sizes), operands, batch.active)
+    (graph,), sizes = batch.close([body.graph], ())
+    call = op.replace(body=graph, sizes=tuple(sizes))
+    outputs = batch.make(call, *_arguments(operands, batch.active))
     return list(map(Operand, outputs, body.axes))
 
 
 def cond(batch: Batch, op: ops.Cond, predicate: Operand, *operands: Operand) -> Sequence[Operand]:
     """Where the examples may disagree, each branch runs for its own, and the results are mixed."""
+    branches = [batch.opened(graph, op.sizes) for graph in op.graphs]
     if predicate.is_batched:
+        if op.new_sizes:
+            raise _differing_sizes(batch, "F.cond with branches of two shapes")
         holds = predicate.term
-        chosen = _run_branch(batch, op.if_true, operands, holds)
-        others = _run_branch(batch, op.if_false, operands, ~holds)
+        chosen = _run_branch(batch, branches[0], operands, holds)
+        others = _run_branch(batch, branches[1], operands, ~holds)
         return [select(holds, *pair) for pair in zip(chosen, others, strict=True)]
-    stacked = _batched_results(*(batch.body(g, operands, batch.active) for g in op.graphs))
-    if_true, if_false = (batch.body(g, operands, batch.active, stacked) for g in op.graphs)
+    stacked = _batched_results(*(batch.body(g, operands, batch.active) for g in branches))
+    if_true, if_false = (batch.body(g, operands, batch.active, stacked) for g in branches)
     arguments = _arguments(operands, batch.active)
-    outputs = batch.make(ops.Cond(if_true.graph, if_false.graph), predicate.term, *arguments)
-    return list(map(Operand, outputs, if_true.axes))
+    choice = _cond(batch, if_true.graph, if_false.graph, op.new_sizes)
+    return list(map(Operand, batch.make(choice, predicate.term, *arguments), if_true.axes))
+
+
+def _cond(batch: Batch, if_true: Graph, if_false: Graph, new_sizes: Shape = ()) -> ops.Cond:
+    (if_true, if_false), sizes = batch.close([if_true, if_false], ())
+    return ops.Cond(if_true, if_false, tuple(sizes), new_sizes)
+
+
+def read_size(batch: Batch, op: ops.ReadSize, value: Operand) -> NoReturn:
+    """A size that all the examples share needs no rule."""
+    what = "F.nonzero, x[mask], the F.unique functions, or a shape, count or slice from a tensor"
+    raise _differing_sizes(batch, what)
+
+
+def _differing_sizes(batch: Batch, what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"vmap cannot batch a size that depends on the example, as here in {what}; keep a fixed "
+        "size with F.where or F.top_k, or loop over the examples",
+        batch.location,
+    )
 
 
 def _run_branch(
@@ -41,7 +69,7 @@ def _run_branch(
         skip.make(ops.Constant.scalar(0, result.dtype))[0].broadcast(*result.shape)
         for result in body.graph.results
     ]
-    guarded = ops.Cond(body.graph, skip.finish(zeros))
+    guarded = _cond(batch, body.graph, skip.finish(zeros))
     outputs = batch.make(guarded, _any(taking), *_arguments(operands, taking))
     return list(map(Operand, outputs, body.axes))
 
@@ -49,17 +77,35 @@ def _run_branch(
 def while_loop(batch: Batch, op: ops.While, *operands: Operand) -> Sequence[Operand]:
     """Batches each value of the state that depends on the example after some number of steps."""
     stacked = {i for i in range(len(op.step.results)) if operands[i].is_batched}
+    growing = len(op.new_sizes)
+    any_turn = [*op.new_sizes, *op.sizes[growing:]]
+    old_test, old_step = (batch.opened(graph, any_turn) for graph in op.graphs)
     while True:
         state = batch.stack(operands, stacked)
-        test = batch.body(op.test, state, batch.active)
+        grown = _in_any_turn(batch, state, old_step) if growing else state
+        test = batch.body(old_test, grown, batch.active)
         if _batched_results(test):
+            if growing:
+                raise _differing_sizes(batch, "F.while_loop with a state that grows")
             return _loop_until_all_finish(batch, op, operands)
-        step = batch.body(op.step, state, batch.active, stacked)
+        step = batch.body(old_step, grown, batch.active, stacked)
         if _batched_results(step) == stacked:
-            loop = ops.While(test.graph, step.graph)
+            graphs, sizes = batch.close([test.graph, step.graph], op.made_sizes)
+            loop = ops.While(graphs[0], graphs[1], (*op.sizes[:growing], *sizes), op.new_sizes)
             outputs = batch.make(loop, *_arguments(state, batch.active))
             return list(map(Operand, outputs, step.axes))
         stacked = _batched_results(step)
+
+
+def _in_any_turn(batch: Batch, state: Sequence[Operand], step: Graph) -> list[Operand]:
+    """Stand-ins for `state`, in which the carried tensors have the sizes that `step` takes."""
+    grown = list(state)
+    for position, (x, parameter) in enumerate(
+        zip(state, step.parameters[: len(step.results)], strict=False)
+    ):
+        shape = (batch.size, *parameter.shape) if x.is_batched else parameter.shape
+        grown[position] = Operand(batch.term(Value(TensorType(x.term.dtype, shape))), x.axis)
+    return grown
 
 
 def _loop_until_all_finish(
@@ -68,19 +114,22 @@ def _loop_until_all_finish(
     """Carries which examples are still running. One that has finished keeps its state."""
     carried = len(op.step.results)
     state = batch.stack(operands, set(range(carried)))
-    (holds,) = batch.inline(op.test, state, batch.active)
+    (holds,) = batch.inline(batch.opened(op.test, op.sizes), state, batch.active)
     initial = [batched(batch.among_active(holds.term)), *state]
 
     test, (running, *_) = batch.nested(op.test.name, initial, None)
     test_graph = test.finish([_any(running.term)])
 
     step, (running, *old) = batch.nested(op.step.name, initial, None)
-    stepped = step.inline(op.step, old, running.term)
+    stepped = step.inline(batch.opened(op.step, op.sizes), old, running.term)
     new = [select(running.term, *pair) for pair in zip(stepped, old[:carried], strict=True)]
-    (holds,) = step.inline(op.test, [*new, *old[carried:]], running.term)
+    old_test = batch.opened(op.test, op.sizes)
+    (holds,) = step.inline(old_test, [*new, *old[carried:]], running.term)
     step_graph = step.finish([running.term & holds.term, *_arguments(new, None)])
 
-    _, *outputs = batch.make(ops.While(test_graph, step_graph), *_arguments(initial, None))
+    (test_graph, step_graph), sizes = batch.close([test_graph, step_graph], ())
+    loop = ops.While(test_graph, step_graph, tuple(sizes))
+    _, *outputs = batch.make(loop, *_arguments(initial, None))
     return list(map(batched, outputs))
 
 

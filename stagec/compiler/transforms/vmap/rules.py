@@ -209,6 +209,7 @@ CUSTOM_RULES: dict[type[Op], Rule] = {
     ops.Call: control.call,
     ops.Cond: control.cond,
     ops.While: control.while_loop,
+    ops.ReadSize: control.read_size,
 }
 
 

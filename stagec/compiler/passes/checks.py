@@ -131,9 +131,11 @@ def _is_surely_in_range(indices: Value, allowed: IndexRange) -> bool:
     match indices.op:
         case ops.Iota(size):
             largest = size - 1
-        case ops.ArgSort():
+        case ops.ArgSort() | ops.ListRuns():
             largest = indices.operands[0].shape[-1] - 1
         case ops.MergeBlocks(length=length, form=form) if form != "values":
+            largest = length - 1
+        case ops.SetBits(length=length):
             largest = length - 1
         case ops.DimValue(size) if dims.bounds(size)[0] >= 0:
             largest = size

@@ -248,7 +248,7 @@ def arange(
     values = convert(positions(count), exact)
     if not (isinstance(gap, int) and gap == 1):
         values = values * convert(gap, exact)
-    if not (isinstance(first, int) and first == 0):
+    if natural.is_float or not (isinstance(first, int) and first == 0):  # It makes -0.0 into 0.0.
         values = values + convert(first, exact)
     if isinstance(first, int) and isinstance(gap, int) and _is_filled_at_once(values):
         return Tensor(np.arange(int(count)) * gap + first, dtype, device)

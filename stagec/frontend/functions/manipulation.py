@@ -30,7 +30,6 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.eager import as_one_program, mark_varying
 from stagec.frontend.tracing.emit import (
     as_tensor,
-    constant,
     emit,
     is_capturing,
     read_size,
@@ -41,7 +40,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis
-from stagec.ir.ops import Broadcast, Gather, Permute, Reshape, Scan, Scatter, Slice
+from stagec.ir.ops import Broadcast, Gather, Permute, Reshape, RunNumbers, Scan, Slice
 from stagec.ir.rules import Rules
 from stagec.ir.types import SizeLike, format_shape
 from stagec.runtime.arrays.memory import allocating
@@ -373,12 +372,8 @@ def repeat(x: TensorLike, repeats: SizeLike | TensorLike, /, axis: int | None = 
 
 @as_one_program
 def _repeated_rows(x: Tensor, counts: Tensor) -> tuple[Tensor]:
-    """The source of a row is the number of runs that have ended before it."""
     if not counts.dtype.is_integer:
         raise InvalidTypeError(f"repeats must be integers, not {counts.dtype}")
     counts = views.reshaped(counts.astype(DType.int64), x.shape[:1])
     total = read_size(where((counts < 0).any(), -1, counts.sum()), "repeats cannot be negative")
-    zeros = views.stretched(constant(0, DType.int64), (total + 1,))
-    ones = views.stretched(constant(1, DType.int64), counts.shape)
-    ended = emit(Scatter(0, "add"), zeros, ones, emit(Scan("sum", 0), counts))
-    return (emit(Gather(0), x, views.narrowed(emit(Scan("sum", 0), ended), 0, 0, total)),)
+    return (emit(Gather(0), x, emit(RunNumbers(total), emit(Scan("sum", 0), counts))),)

@@ -1015,6 +1015,16 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // `RunNumbers`, found by a walk along the `ends`.
+  irdl.operation @list_runs {
+    %ends = irdl.base "!builtin.tensor"
+    irdl.operands(ends: %ends)
+    %attr.count = irdl.any
+    irdl.attributes {"count" = %attr.count}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // The elementwise function of this name.
   irdl.operation @log {
     %x = irdl.base "!builtin.tensor"
@@ -1191,6 +1201,16 @@ irdl.dialect @stage {
     %attr.format = irdl.base "#builtin.string"
     %attr.lanes = irdl.base "#builtin.integer"
     irdl.attributes {"format" = %attr.format, "lanes" = %attr.lanes}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The bool vector `mask` as bits, in a row of int64 words for each `BLOCK` of its elements.
+  //
+  // The last word of a row counts the bits that are set in the others.
+  irdl.operation @pack_mask {
+    %mask = irdl.base "!builtin.tensor"
+    irdl.operands(mask: %mask)
     %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)
   }
@@ -1594,6 +1614,18 @@ irdl.dialect @stage {
     irdl.results(result: %x)
   }
 
+  // For each of `count` elements, the int64 number of the run that it lies in.
+  //
+  // Run `i` stops before the element `ends[i]`, and those ascend. The last one takes the rest.
+  irdl.operation @run_numbers {
+    %ends = irdl.base "!builtin.tensor"
+    irdl.operands(ends: %ends)
+    %attr.count = irdl.any
+    irdl.attributes {"count" = %attr.count}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // The running fold of `x` by `reducer` along `axis`, which includes each element itself.
   irdl.operation @scan {
     %x = irdl.base "!builtin.tensor"
@@ -1645,6 +1677,17 @@ irdl.dialect @stage {
     %attr.combiner = irdl.any_of(%attr.combiner.0, %attr.combiner.1, %attr.combiner.2, %attr.combiner.3, %attr.combiner.4)
     irdl.attributes {"axis" = %attr.axis, "combiner" = %attr.combiner}
     irdl.results(result: %x)
+  }
+
+  // `TruePositions` of a mask of `length` elements, from the `bits` that `PackMask` gives.
+  irdl.operation @set_bits {
+    %bits = irdl.base "!builtin.tensor"
+    irdl.operands(bits: %bits)
+    %attr.count = irdl.any
+    %attr.length = irdl.any
+    irdl.attributes {"count" = %attr.count, "length" = %attr.length}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
   }
 
   // `1 / (1 + exp(-x))`.
@@ -1837,6 +1880,18 @@ irdl.dialect @stage {
     %x = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
     irdl.results(result: %x)
+  }
+
+  // The int64 positions of the first `count` true elements of the bool vector `mask`, in order.
+  //
+  // If it has fewer, the last position of `mask` stands for the others.
+  irdl.operation @true_positions {
+    %mask = irdl.base "!builtin.tensor"
+    irdl.operands(mask: %mask)
+    %attr.count = irdl.any
+    irdl.attributes {"count" = %attr.count}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
   }
 
   // The elementwise function of this name.

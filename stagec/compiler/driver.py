@@ -14,6 +14,7 @@ from stagec.compiler.passes.dot_attention import choose_dot_attention
 from stagec.compiler.passes.extensions import implement_extensions
 from stagec.compiler.passes.few_filters import spread_few_filters
 from stagec.compiler.passes.fusion import fuse
+from stagec.compiler.passes.listings import choose_listings
 from stagec.compiler.passes.phases import choose_phases
 from stagec.compiler.passes.prepare import prepare_weights
 from stagec.compiler.passes.quantize import outruns_winograd
@@ -73,6 +74,7 @@ def _run(module: Module, target: Target, log: StepLog) -> Executable:
         graph = expand_channel_norms(graph)
         graph = split_pools(graph)
         graph = split_sorts(graph)
+        graph = choose_listings(graph)
         graph = decompose(graph)
         graph = split_reductions(graph)
         graph = split_scans(graph)

@@ -17,7 +17,9 @@ _BETWEEN_KERNELS = (ops.Nested, ops.RunCheck, ops.Weight)
 #: The ops that commit a program to one target's layout of its weights, or of its blocks of work.
 _LAID_OUT = (
     ops.BlockSort,
+    ops.ListRuns,
     ops.ScanBlocks,
+    ops.SetBits,
     ops.FusedRecurrence,
     ops.InBlocks,
     ops.Packed,

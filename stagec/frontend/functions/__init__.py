@@ -27,6 +27,7 @@ from stagec.frontend.functions.pooling import *
 from stagec.frontend.functions.predicates import *
 from stagec.frontend.functions.resampling import *
 from stagec.frontend.functions.searching import *
+from stagec.frontend.functions.sets import *
 from stagec.frontend.functions.statistics import *
 from stagec.frontend.tracing.control import cond as cond
 from stagec.frontend.tracing.control import while_loop as while_loop

@@ -16,6 +16,7 @@ from stagec.ir.ops.attention import *
 from stagec.ir.ops.blocks import *
 from stagec.ir.ops.buffers import *
 from stagec.ir.ops.channel_norms import *
+from stagec.ir.ops.compaction import *
 from stagec.ir.ops.control import *
 from stagec.ir.ops.convolution import *
 from stagec.ir.ops.depthwise import *

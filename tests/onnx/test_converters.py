@@ -16,6 +16,17 @@ def test_a_fourier_transform_of_any_length(inverse):
     assert_agrees(model, [sample(2, 8, 2)], [sample(1, 5, 2)])
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("length", [1, 37, 400, 2 * 263, 2**17])
+def test_a_long_transform_needs_no_table_of_its_squared_length(length, parts):
+    text = f"g (double[b, {length}, {parts}] x) => (double[] y) {{ y = DFT(x) }}"
+    graph, x = stagec.onnx.load(parsed(text)), sample(2, length, parts).astype(float)
+    graph.finalize()
+    ours = np.asarray(graph.run([x])[0]) @ [1, 1j]
+    np.testing.assert_allclose(ours, np.fft.fft(x @ [1, 1j][:parts]), atol=1e-10)
+
+
 @pytest.mark.parametrize("length", [4, 7, 12])
 def test_a_real_signal_comes_back_from_half_of_its_spectrum(length):
     text = """g (float[n, 3, 1] x) => (float[] y) <int64 axis = {0}> {

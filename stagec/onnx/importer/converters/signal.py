@@ -1,6 +1,6 @@
 """Converters of Fourier transforms and of their window functions.
 
-A transform is a product with the DFT matrix. A last axis of 2 holds a complex number.
+A last axis of 2 holds a complex number.
 """
 
 from __future__ import annotations
@@ -18,36 +18,31 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.onnx.importer.converters.common import converts, padded_with_none
+from stagec.onnx.importer.converters.fourier import conjugate, fft
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 from stagec.onnx.importer.schemas import dtype_of
 
 
-def _dft_matrix(terms: Size, count: Size, period: Size, is_inverse: bool) -> Tensor:
-    """`[terms, 2, count, 2]`: what each part of a term adds to each part of a result."""
-    steps = views.positions(terms, 1) * views.positions(count) % period
-    angles = F.astype(steps, DType.float64) * (math.tau if is_inverse else -math.tau) / period
-    cos, sin = F.cos(angles), F.sin(angles)
-    return F.stack([F.stack([cos, sin], axis=-1), F.stack([-sin, cos], axis=-1)], axis=1)
+def _resized(x: Tensor, length: Size) -> Tensor:
+    """`x` with the axis before the last cut, or filled with zeros, to `length`."""
+    kept = dims.minimum(x.shape[-2], length)
+    return F.pad(views.narrowed(x, x.ndim - 2, 0, kept), {-2: (0, length - kept)})
 
 
 def _transform(x: Tensor, length: Size, is_onesided: bool, is_inverse: bool = False) -> Tensor:
-    """Along the axis before the last, which is cut or filled with zeros to `length`."""
-    *batch, given, parts = x.shape
-    if parts not in (1, 2):
+    """Along the axis before the last, which is brought to `length`."""
+    if x.shape[-1] not in (1, 2):
         raise ShapeError(f"the last axis of {x.type} must be 1 for real, or 2 for complex numbers")
-    half, gives_real = length // 2 + 1, is_onesided and is_inverse
-    terms = dims.minimum(given, half if gives_real else length)
-    count = half if is_onesided and not is_inverse else length
-    matrix = _dft_matrix(terms, count, length, is_inverse)[:, :parts]
-    if gives_real:
-        has_mirror = views.positions(terms, 3) * 2 % length != 0
-        matrix = F.where(has_mirror, 2 * matrix, matrix)[..., :1]
-    table = matrix / length if is_inverse else matrix
-    rows = F.reshape(views.narrowed(x, x.ndim - 2, 0, terms), (*batch, terms * parts))
-    columns = F.reshape(table, (terms * parts, count * table.shape[3]))
-    product = convert(rows, DType.float64) @ columns  # In float32, large terms would not cancel.
-    return convert(F.reshape(product, (*batch, *table.shape[2:])), x.dtype)
+    half, wide = length // 2 + 1, convert(x, DType.float64)
+    if not is_inverse:
+        y = fft(_resized(wide, length))
+        return convert(_resized(y, half) if is_onesided else y, x.dtype)
+    if is_onesided:  # The real part of a term counts twice, for its mirror image.
+        has_mirror = views.positions(half, 1) * 2 % length != 0
+        wide = _resized(wide, half) * F.where(has_mirror, 2, 1)
+    y = conjugate(fft(conjugate(_resized(wide, length)))) / length
+    return convert(y[..., :1] if is_onesided else y, x.dtype)
 
 
 def _positive(size: Size, role: str) -> Size:

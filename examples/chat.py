@@ -1,11 +1,14 @@
-"""Chats with a Llama-style model, in one conversation or in several at once."""
+"""Chats with a Llama-style model, in one conversation or in several at once.
+
+The model may also be a GGUF file: its path, or `owner/model/file.gguf` on the hub.
+"""
 
 import argparse
 import contextlib
 import dataclasses
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -14,9 +17,10 @@ sys.path.append(str(Path(__file__).parents[1]))  # Finds `examples` from any fol
 
 from examples import llama_model, script
 from examples.batching import Batch, Conversation, stage_batch
-from examples.chat_template import ChatTemplate, Message
+from examples.chat_template import ChatTemplate, Message, Template
 from examples.decoding import Session
-from examples.hub import model_folder
+from examples.hub import gguf_file, model_folder
+from examples.llama_gguf import LlamaFile
 from examples.sampling import Sampling
 from examples.slots import CACHE_DTYPES
 from examples.streaming import stream_text
@@ -29,7 +33,7 @@ class Chat:
 
     session: Session | Conversation
     tokenizer: Tokenizer
-    template: ChatTemplate
+    template: Template
     #: The system's message, if there is one.
     instructions: list[Message] = dataclasses.field(default_factory=list)
     #: The user's and the assistant's messages, in turns.
@@ -90,8 +94,20 @@ def parse_options() -> argparse.Namespace:
     )
     options = parser.parse_args()
     if options.activations and options.quantize is None:
-        parser.error("--activations needs --quantize")
+        if not options.model.lower().endswith(".gguf"):
+            parser.error("--activations needs --quantize, or a GGUF file")
+        options.quantize = "int8"  # The weights that are quantized already keep their formats.
     return options
+
+
+def read_model(name: str) -> tuple[llama_model.Config, Mapping[str, object], Tokenizer, Template]:
+    if name.lower().endswith(".gguf"):
+        file = LlamaFile(gguf_file(name))
+        config = file.config()
+        return config, file.weights(config), file.tokenizer(), file.template()
+    folder = model_folder(name)
+    config, weights = llama_model.Config.read(folder), llama_model.read_weights(folder)
+    return config, weights, script.read_tokenizer(folder), ChatTemplate(folder)
 
 
 def start_chats(options: argparse.Namespace, count: int) -> list[Chat]:
@@ -101,15 +117,13 @@ def start_chats(options: argparse.Namespace, count: int) -> list[Chat]:
         temperature = float(options.top_k != 0 or options.top_p != 1)
     seeds = range(options.seed, options.seed + count)
     samplings = [Sampling(temperature, options.top_k, options.top_p, seed) for seed in seeds]
-    folder = model_folder(options.model)
-    config = llama_model.Config.read(folder)
+    config, weights, tokenizer, template = read_model(options.model)
     if options.context < config.context_length:
         config = dataclasses.replace(config, max_position_embeddings=options.context)
-    tokenizer, template = script.read_tokenizer(folder), ChatTemplate(folder)
     model = llama_model.Llama(config, options.composed)
     run = script.compile_and_report(
         lambda: stage_batch(model, config, options.cache).to(options.device),
-        llama_model.read_weights(folder),
+        weights,
         config.layer_count,
         options.quantize and Quantization(options.quantize, activations=options.activations),
     )

@@ -17,8 +17,24 @@ from examples.settings import read_optional_settings, read_settings
 Message: TypeAlias = Mapping[str, str]
 
 
-class ChatTemplate:
-    """The Jinja template of a checkpoint. It is code from elsewhere, so it runs in a sandbox."""
+class Template:
+    """A model's Jinja template. It is code from elsewhere, so it runs in a sandbox."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self._source, self._special_tokens = source, special_tokens
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The text of `messages`, up to where the assistant's next reply begins."""
+        variables = {"tools": None, "documents": None, **self._special_tokens}
+        try:
+            template = _environment().from_string(self._source)
+            return template.render(variables, messages=messages, add_generation_prompt=True)
+        except Exception as error:  # A template's expressions may raise anything.
+            raise ValueError(f"the chat template failed: {error}") from error
+
+
+class ChatTemplate(Template):
+    """The template in the folder of a checkpoint."""
 
     def __init__(self, folder: Path) -> None:
         settings = read_settings(folder / "tokenizer_config.json")
@@ -30,17 +46,7 @@ class ChatTemplate:
             source = source.get("default")
         if not isinstance(source, str):
             raise ValueError(f"{folder} has no chat template; choose a model tuned for chat")
-        self._source = source
-        self._special_tokens = _special_tokens(folder, settings)
-
-    def render(self, messages: Sequence[Message]) -> str:
-        """The text of `messages`, up to where the assistant's next reply begins."""
-        variables = {"tools": None, "documents": None, **self._special_tokens}
-        try:
-            template = _environment().from_string(self._source)
-            return template.render(variables, messages=messages, add_generation_prompt=True)
-        except Exception as error:  # A template's expressions may raise anything.
-            raise ValueError(f"the chat template failed: {error}") from error
+        super().__init__(source, _special_tokens(folder, settings))
 
 
 def _special_tokens(folder: Path, settings: dict[str, Any]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 _FILES = [
     "config.json",
@@ -35,3 +35,16 @@ def model_folder(name_or_folder: str) -> Path:
             f"{name_or_folder!r} is not a folder, and the hub did not give such a model: {error}"
         ) from error
     return folder
+
+
+def gguf_file(name_or_path: str) -> Path:
+    """A local file, or one that is named as `owner/model/file.gguf` and downloaded on first use."""
+    local, parts = Path(name_or_path).expanduser(), name_or_path.split("/", 2)
+    if local.parent.is_dir() or len(parts) < 3 or not parts[0]:
+        return local
+    try:
+        return Path(hf_hub_download("/".join(parts[:2]), parts[2]))
+    except Exception as error:
+        raise FileNotFoundError(
+            f"{name_or_path!r} is not a file, and the hub did not give such a one: {error}"
+        ) from error

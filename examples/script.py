@@ -72,9 +72,10 @@ def compile_and_report(
 ) -> compilation.CompiledFunction:
     """Stages, compiles and binds a model, and prints how long that took."""
     started = time.perf_counter()
-    unbound = stage().compile(quantize=quantize)
-    compiled = time.perf_counter()
-    run = unbound.bind(weights)
+    staged = stage()
+    traced = time.perf_counter()
+    run = staged.compile(weights, quantize=quantize)
+    compiled = traced + sum(run.stats.times.values())
     print(
         f"Compiled {layers} layers into {run.stats.kernels} kernels in "
         f"{compiled - started:.2f} s; bound the weights in {time.perf_counter() - compiled:.2f} s\n"

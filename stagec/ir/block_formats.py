@@ -95,10 +95,10 @@ GGUF_FORMATS = {
 #: The formats that binding rounds weights to. With bfloat16 they have the range of float32.
 FITTED_FORMATS = {
     **{f"int4_{n}": BlockFormat(4, n, DType.bfloat16, has_offsets=True) for n in GROUP_SIZES},
-    "nested4": BlockFormat(4, 32, DType.bfloat16, is_nested=True),
-    "nested5": BlockFormat(5, 32, DType.bfloat16, is_nested=True),
-    "nested6": BlockFormat(6, 16, DType.bfloat16, is_nested=True),
-    "nested8": BlockFormat(8, 32, DType.bfloat16, is_nested=True),
+    **{
+        f"nested{bits}_{n}": BlockFormat(bits, n, DType.bfloat16, is_nested=True)
+        for bits, n in ((4, 32), (4, 16), (5, 32), (6, 16))
+    },
 }
 BLOCK_FORMATS = {name: format for name, (format, _) in GGUF_FORMATS.items()} | FITTED_FORMATS
 

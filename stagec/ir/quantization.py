@@ -24,7 +24,7 @@ class Quantization:
     - with "int8", `code * scale`, where each output channel has a scale: its largest magnitude
       over 127;
     - with "int4", `code * scale`, where 16 or 32 inputs of a channel share a scale. Most codes have
-      4 bits, and those of sensitive matrices up to 8, in no more bytes than llama.cpp's Q4_K_M. The
+      4 bits, and those of sensitive matrices 5 or 6, in no more bytes than llama.cpp's Q4_K_M. The
       embeddings of a vocabulary are stored in this way too;
     - with "int4" and a `group_size`, `code * scale + offset` with 4 bits in every matrix. Each
       group shares a bfloat16 scale and offset, which makes `4 + 32 / group_size` bits a weight.

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from collections import ChainMap
 from dataclasses import replace
 from unittest import mock
 
@@ -12,6 +13,7 @@ from stagec.compiler import driver
 from stagec.ir.quantization import as_quantization
 from stagec.ir.types import ShapedType
 from stagec.runtime.target import host_target
+from stagec.runtime.weights.checks import block_formats, check_weights
 from stagec.support import config
 from tests.gpu import offloading
 from tests.gpu.harness import to_arrays
@@ -54,10 +56,15 @@ class Compiled:
             self.executable = compiled._program.executable
             self.run = lambda *arrays: to_arrays(compiled(*arrays))
             return
-        program = replace(staged._program, quantization=as_quantization(quantize))
+        checked = check_weights(staged._weights, weights) if weights else {}
+        options = {
+            "quantization": as_quantization(quantize),
+            "block_weights": block_formats(checked),
+        }
+        program = replace(staged._program, **options)
         target = host_target().with_vectors_of(level) if level else None
         self.executable = driver.compile_module(program, target)
-        self.instance = self.executable.bind({**program.snapshots, **(weights or {})})
+        self.instance = self.executable.bind(ChainMap(program.snapshots, checked))
 
     def __call__(self, *arrays):
         return self.run(*map(guarded, arrays))

@@ -81,7 +81,7 @@ def test_an_index_in_capitals(tmp_path):
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("model-q4.gguf", b"GGUF\x03\0\0\0" + bytes(40), "GGUF file"),
+        ("model-q4.gguf", b"GGUF\x03\0\0\0" + b"\1" * 40, "not a readable GGUF file"),
         ("model.safetensors", LFS_POINTER, "Git LFS pointer.*git lfs pull"),
         ("pytorch_model.bin", LFS_POINTER, "Git LFS pointer"),
         ("model.safetensors.index.json", LFS_POINTER, "Git LFS pointer"),
@@ -90,7 +90,7 @@ def test_an_index_in_capitals(tmp_path):
         ("w.npz", b"\x93NUMPY\x01\0", r"\.npy file"),
         ("w.npz", b"PK\x03\x04 and no more", r"not a readable \.npz file"),
         ("model.bin", b"\x08\x08\x12\x07pytorch", "ONNX model"),
-        ("model.bin", bytes(range(100)), "no safetensors, PyTorch or"),
+        ("model.bin", bytes(range(100)), "no safetensors, GGUF, PyTorch or"),
         ("model.safetensors", None, "dangling link.*blobs/gone"),
         ("other.pt", None, "dangling link"),
     ],

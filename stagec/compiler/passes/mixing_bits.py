@@ -21,12 +21,14 @@ from stagec.ir.quantization import Quantization
 from stagec.ir.weights import declared_weights
 from stagec.runtime.target import CpuTarget, Target
 
-_LADDER = ("nested4", "nested5", "nested6", "nested8")
+#: The formats in the order of their size, each with the squared error that it leaves, roughly.
+_LADDER = (("nested4_32", 1.0), ("nested4_16", 0.8), ("nested5_32", 0.25), ("nested6_16", 0.05))
 #: The bits that a weight adds to the budget: if its depth is a multiple of 256, and if it is not.
 #: They stay under what llama.cpp spends on the same matrices in Q4_K_M.
-_ALLOWED = {"layer": (4.75, 5.5), "head": (6.5625, 8.5), "table": (4.5, 5.5)}
-#: How much more the error of such a matrix costs than that of any other.
-_NARROWING_COST, _HEAD_COST = 3, 30
+_ALLOWED = {"layer": (4.75, 5.625), "head": (6.5625, 8.5), "table": (4.5, 5.5)}
+#: What the error of a matrix costs a language model, by whether its product is wider than its
+#: input, as wide, or narrower. The head counts as many, since all layers together have one.
+_WIDENING_COST, _SQUARE_COST, _NARROWING_COST, _HEAD_COST = 1, 0.5, 3, 128
 
 
 class Matrix(NamedTuple):
@@ -40,7 +42,9 @@ class Matrix(NamedTuple):
     def cost(self) -> float:
         if self.role == "head":
             return _HEAD_COST
-        return _NARROWING_COST if self.columns < self.depth else 1
+        if self.columns == self.depth:
+            return _SQUARE_COST
+        return _NARROWING_COST if self.columns < self.depth else _WIDENING_COST
 
 
 class Mix(NamedTuple):
@@ -110,16 +114,15 @@ def _vocabularies(entry: Graph, quantized: set[Value], depths: set[int]) -> list
 
 def _spend(sizes: Counter[Matrix]) -> dict[Matrix, str]:
     def bits(matrix: Matrix, rung: int) -> float:
-        return sizes[matrix] * BLOCK_FORMATS[_LADDER[rung]].bits_for(matrix.depth)
+        return sizes[matrix] * BLOCK_FORMATS[_LADDER[rung][0]].bits_for(matrix.depth)
 
     def price(matrix: Matrix) -> float:
         return bits(matrix, rungs[matrix] + 1) - bits(matrix, rungs[matrix])
 
     def gain(matrix: Matrix) -> float:
-        """The error that is left for each weight falls to a quarter with each bit."""
-        error = matrix.cost * 4.0 ** -BLOCK_FORMATS[_LADDER[rungs[matrix]]].bits
+        (_, error), (_, less) = _LADDER[rungs[matrix] : rungs[matrix] + 2]
         count = sizes[matrix] / (matrix.depth * matrix.columns)
-        return error * count / price(matrix)
+        return (error - less) * matrix.cost * count / max(price(matrix), 1)
 
     rungs = dict.fromkeys(sizes, 0)
     left = sum(n * _ALLOWED[x.role][x.depth % 256 != 0] - bits(x, 0) for x, n in sizes.items())
@@ -127,4 +130,4 @@ def _spend(sizes: Counter[Matrix]) -> dict[Matrix, str]:
         best = max(affordable, key=gain)
         left -= price(best)
         rungs[best] += 1
-    return {matrix: _LADDER[rung] for matrix, rung in rungs.items()}
+    return {matrix: _LADDER[rung][0] for matrix, rung in rungs.items()}

@@ -1,28 +1,33 @@
 """Multiplies float32 rows by panels in a block format.
 
-A single row multiplies each weight as it is decoded. For more rows, it is cheaper to expand a panel
-to float32 once, and to leave the rest to the ordinary tiles. Both add the same products in the same
-order, so a row's result does not depend on how many there are.
+A few rows multiply the codes themselves, and scale each group's sums. For more rows, it is cheaper
+to expand a panel to float32 once, and to leave the rest to the ordinary tiles.
 """
 
 from __future__ import annotations
 
-from functools import partial
+import operator
+from functools import partial, reduce
 
 from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu.blocks.layout import CHUNK_STEPS, HALVES, OFFSET, SCALE, Group
 from stagec.compiler.codegen.cpu.kernel import Kernel
-from stagec.compiler.codegen.cpu.rows import Matrix, Rows
+from stagec.compiler.codegen.cpu.rows import Matrix
 from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tiling
 from stagec.ir import dims
 from stagec.ir.block_formats import BLOCK_FORMATS, CHUNK, STEP, BlockFormat
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 
-#: A single row takes this many panels at a time, so that it does not wait for its own sums.
-_ROW_PANELS = 2
+_MOST_DIRECT_ROWS = 3
+#: A mask leaves each code where it is in its word, and its factor is scaled up to make all products
+#: greater by 2 to this power. Scaling down could lose the bits of a tiny factor.
+_EXCESS = 24
+#: A row with so large a factor takes expanded weights. Otherwise the separate sums for its codes
+#: and for its offset might be infinities that cancel.
+_HUGE_FACTOR = 2.0**80
 
 
 def _terms(words: Val) -> list[Val]:
@@ -69,75 +74,119 @@ class FloatTiling(Tiling):
         super().__init__(kernel.target, rows, DType.float32, DType.float32, 2 * kernel.width)
         self._name, self._format, self._lanes = format, BLOCK_FORMATS[format], kernel.width
         assert block_depth % self._format.span == 0
-        self._scratch = kernel.scratch(DType.float32, block_depth * self.width)
+        self._panel_size = block_depth * self.width
+        self._scratch = kernel.scratch(DType.float32, block_depth * self.group_width)
 
     def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
         span = self._format.span
         return column // self.width, row // span * self._format.vectors(span)
 
     def multiply(self, b: Builder, block: BlockProduct) -> None:
+        assert isinstance(block.left, Matrix)
         fewest, most = dims.bounds(self.rows)
-        if fewest <= 1:
-            with b.when(block.rows.eq(1)):
-                name = f"row_{self._name}x{self._lanes}"
-                b.call_routine(name, self._multiply_row, block, self._scratch)
-        if most > 1:
-            with b.when(block.rows > 1), b.loop(0, block.columns, self.width) as column:
-                panel = block.panels.row(column // self.width)
-                expand(b, self._name, self._lanes, block.depth, panel, self._scratch)
-                part = block._replace(
-                    columns=b.index(self.width),
-                    panels=Matrix(self._scratch, b.index(0)),
-                    product=Matrix(block.product.start + column, block.product.stride),
+        direct_rows = _MOST_DIRECT_ROWS if fewest <= _MOST_DIRECT_ROWS else 0
+        if direct_rows:
+            with b.when(block.rows <= direct_rows), b.loop(0, block.rows) as row:
+                one = block._replace(
+                    left=block.left.from_row(row), product=block.product.from_row(row)
                 )
-                super().multiply(b, part)
+                b.call_routine(
+                    f"row_{self._name}x{self._lanes}", self._multiply_row, one, self._scratch
+                )
+        if most > _MOST_DIRECT_ROWS:
+            with b.when(block.rows > direct_rows):
+                self._multiply_expanded(b, block)
 
-    def _name_for(self, left: Rows) -> str:
-        return f"expanded_{super()._name_for(left)}"
-
-    def _panels_for(self, height: int) -> int:
-        return 1  # Only one is expanded at a time.
+    def _multiply_expanded(self, b: Builder, block: BlockProduct) -> None:
+        floats = Matrix(self._scratch, b.index(self._panel_size))
+        with b.loop(0, block.columns, self.group_width) as column:
+            columns = (block.columns - column).minimum(self.group_width)
+            with b.loop(0, columns.ceil_divide(self.width)) as panel:
+                packed = block.panels.row(column // self.width + panel)
+                expand(b, self._name, self._lanes, block.depth, packed, floats.row(panel))
+            product = Matrix(block.product.start + column, block.product.stride)
+            super().multiply(b, block._replace(columns=columns, panels=floats, product=product))
 
     def _multiply_row(self, b: Builder, block: BlockProduct, scratch: Ptr) -> None:
+        """Multiplies the first row of a block."""
         assert isinstance(block.left, Matrix)
-        lanes, size, row = self._lanes, self._format.group_size, block.left.start
-        count = block.columns.ceil_divide(self.width)
-        ahead = block.panels.stride * (self.group_width // self.width)
-        with b.loop(0, count, _ROW_PANELS) as first:
-            # Past the last panel, it reads that one again and fills columns that nobody reads.
-            starts = [block.panels.row((first + i).minimum(count - 1)) for i in range(_ROW_PANELS)]
+        lanes, row, product = self._lanes, block.left.start, block.product.start
+        count, zeros = block.columns.ceil_divide(self.width), b.constant(0, DType.float32, lanes)
+        with b.when(~block.accumulate):
+            product.fill(0, count * self.width, zeros)
+        is_ordinary = self._prepare_row(row, block.depth, scratch) < _HUGE_FACTOR
+        with b.when(is_ordinary):
+            self._add_codes(block._replace(left=Matrix(scratch, b.index(0))), count)
+        with b.when(~is_ordinary), b.loop(0, count) as panel:
+            expand(b, self._name, lanes, block.depth, block.panels.row(panel), scratch)
+            with b.loop(0, block.depth) as term:
+                place, weights = product + panel * self.width, scratch + term * self.width
+                place.store(b.fma(row[term], weights.load(self.width), place.load(self.width)))
 
-            def add_group(number: Val, sums: list[Val]) -> list[Val]:
-                groups = [Group(self._format, lanes, start, number) for start in starts]
-                for group in groups:
-                    group.fetch(ahead)
-                return self._add_group(b, groups, row + number * size, scratch, sums)
+    def _prepare_row(self, row: Ptr, depth: Val, factors: Ptr) -> Val:
+        """Writes the factors, scaled for the places of their codes, and then the sum of each group.
 
-            zeros = [b.constant(0, DType.float32, lanes)] * (2 * _ROW_PANELS)
-            for i, total in enumerate(b.fold(0, block.depth // size, zeros, add_group)):
-                place = block.product.start + first * self.width + i * lanes
-                place.store(block.accumulate.select(total + place.load(lanes), total))
+        Gives the sum of all their magnitudes.
+        """
+        b, lanes, size = row.builder, self._lanes, self._format.group_size
+        shares = b.vector(
+            [2.0 ** (_EXCESS - self._place(i % STEP)) for i in range(lanes)], DType.float32
+        )
 
-    def _add_group(
-        self, b: Builder, groups: list[Group], factors: Ptr, fields: Ptr, sums: list[Val]
-    ) -> list[Val]:
-        """The scales and offsets wait in `fields`, since the registers are too few for them."""
-        format, lanes = self._format, self._lanes
-        vectors = [(group, half) for group in groups for half in HALVES]
-        for i, (group, half) in enumerate(vectors):
-            scale = group.field(SCALE, half)
-            # Codes and scales have so few bits that their products are exact.
-            offset = group.field(OFFSET, half) if format.has_offsets else scale * -format.zero
-            (fields + 2 * i * lanes).store(scale)
-            (fields + (2 * i + 1) * lanes).store(offset)
+        def prepare(number: Val, magnitudes: list[Val]) -> list[Val]:
+            places = [number * size + i for i in range(0, size, lanes)]
+            vectors = [(row + place).load(lanes) for place in places]
+            for place, vector in zip(places, vectors, strict=True):
+                (factors + place).store(vector * shares)
+            factors[depth + number] = reduce(operator.add, vectors).fold(operator.add)
+            return [reduce(operator.add, map(abs, vectors), magnitudes[0])]
+
+        zeros = b.constant(0, DType.float32, lanes)
+        return b.fold(0, depth // size, [zeros], prepare)[0].fold(operator.add)
+
+    def _add_codes(self, block: BlockProduct, count: Val) -> None:
+        """For each group, `product += scale * sum(factor * code) + offset * sum(factor)`."""
+        assert isinstance(block.left, Matrix)
+        b, format, lanes, factors = count.builder, self._format, self._lanes, block.left.start
+        together = self.group_width // self.width
+        with (
+            b.loop(0, count, together) as first,
+            b.loop(0, block.depth // format.group_size) as number,
+        ):
+            own, total = factors + number * format.group_size, factors[block.depth + number]
+            with b.loop(first, (first + together).minimum(count)) as panel:
+                group = Group(format, lanes, block.panels.row(panel), number)
+                group.fetch(block.panels.stride * together)
+                for half, sums in enumerate(self._sum_codes(group, own)):
+                    place = block.product.start + panel * self.width + half * lanes
+                    added = place.load(lanes)
+                    sums = b.fma(sums, 2.0**-_EXCESS, total * -format.zero)
+                    if format.has_offsets:
+                        added = b.fma(total, group.field(OFFSET, half), added)
+                    place.store(b.fma(sums, group.field(SCALE, half), added))
+
+    def _place(self, term: int) -> int:
+        """The bit of a word at which a term's code is multiplied. It stays below the sign."""
+        return min(8 * term, 31 - self._format.bits)
+
+    def _sum_codes(self, group: Group, factors: Ptr) -> list[Val]:
+        """For each half. Even and odd terms have sums of their own, so that none waits."""
+        b = factors.builder
 
         def add_chunk(chunk: Val, sums: list[Val]) -> list[Val]:
             for step in range(CHUNK_STEPS):
-                xs = [(factors + chunk * CHUNK)[step * STEP + term] for term in range(STEP)]
-                for i, (group, half) in enumerate(vectors):
-                    scale, offset = ((fields + (2 * i + j) * lanes).load(lanes) for j in range(2))
-                    for x, code in zip(xs, _terms(group.codes(chunk, step, half)), strict=True):
-                        sums[i] = b.fma(x, b.fma(code.to(DType.float32), scale, offset), sums[i])
+                words = [group.codes(chunk, step, half).bitcast(DType.uint32) for half in HALVES]
+                for term in range(STEP):
+                    factor = (factors + chunk * CHUNK)[step * STEP + term]
+                    for half in HALVES:
+                        codes = (words[half] & (0xFF << 8 * term)) >> (8 * term - self._place(term))
+                        floats, i = (
+                            codes.bitcast(DType.int32).to(DType.float32),
+                            term % 2 * 2 + half,
+                        )
+                        sums[i] = b.fma(factor, floats, sums[i])
             return sums
 
-        return b.fold(0, len(groups[0].chunks()), sums, add_chunk, runs=True)
+        zeros = [b.constant(0, DType.float32, self._lanes)] * 4
+        sums = b.fold(0, len(group.chunks()), zeros, add_chunk, runs=True)
+        return [sums[half] + sums[2 + half] for half in HALVES]

@@ -1,7 +1,7 @@
 """Multiplies rows that are rounded in groups by panels in a block format, as integers.
 
 A tile sums one group in registers. It then scales those sums, and adds them to its part of the
-product, which stays in the first cache. A single row decodes the panels as it goes. For more rows a
+product, which stays in the first cache. A few rows decode the panels as they go. For more rows a
 panel is first expanded, to a byte for each code and a float32 for each scale and offset.
 """
 
@@ -33,6 +33,8 @@ from stagec.ir.dtypes import DType
 from stagec.ir.ops.rounding import INT8_MAX
 from stagec.runtime.target import CpuTarget, enabled_features
 
+#: Up to so many rows decode the panels as they go, in tiles of this height.
+_MOST_DIRECT_ROWS, _DIRECT_HEIGHT = 4, 2
 _SIGNS = 0x80808080 - (1 << 32)
 _TWO_ONES = 0x0001_0001
 #: Adds the words of both halves of a step to the sums.
@@ -104,28 +106,53 @@ class IntegerTiling(Tiling):
             block.product.row(row).fill(
                 0, count * self.width, b.constant(0, self.dtype, self.width)
             )
-        if fewest <= 1:
-            with b.when(block.rows.eq(1)):
-                operands = groups, count, left.start, block.panels, block.product.start
-                b.call_routine(f"row_{name}", self._multiply_row, *operands)
-        if most > 1:
-            with b.when(block.rows > 1), b.loop(0, count) as panel:
+        direct_rows = _MOST_DIRECT_ROWS if fewest <= _MOST_DIRECT_ROWS else 0
+
+        def run_direct(height: int, row: Val) -> None:
+            operands = groups, count, left.from_row(row), block.panels, block.product.from_row(row)
+            b.call_routine(f"rows_{name}_{height}", partial(self._direct_tile, height), *operands)
+
+        if direct_rows:
+            with b.when(block.rows <= direct_rows):
+                self._each_tile(block.rows, _DIRECT_HEIGHT, run_direct)
+        if most > _MOST_DIRECT_ROWS:
+            with b.when(block.rows > direct_rows), b.loop(0, count) as panel:
                 packed = block.panels.from_row(panel)
                 b.call_routine(f"expand_{name}", self._expand, groups, packed.start, self._scratch)
                 product = Matrix(block.product.start + panel * self.width, block.product.stride)
                 self._multiply_expanded(b, block.rows, groups, left, packed, product)
 
-    def _multiply_row(
-        self, b: Builder, groups: Val, count: Val, row: Ptr, panels: Matrix, product: Ptr
+    def _each_tile(self, rows: Val, tallest: int, run: Callable[[int, Val], None]) -> None:
+        """Covers the rows with the `tallest` tiles, and then with the shorter ones they need."""
+        b, leftover, most = rows.builder, rows % tallest, dims.bounds(self.rows)[1]
+        if tallest <= most:
+            with b.loop(0, rows - leftover, tallest) as row:
+                run(tallest, row)
+        for height in (4, 2, 1):
+            is_needed = not isinstance(self.rows, int) or self.rows % tallest & height
+            if is_needed and height < tallest and height <= most:
+                with b.when((leftover & height).ne(0)):
+                    run(height, rows - (leftover & (2 * height - 1)))
+
+    def _direct_tile(
+        self,
+        height: int,
+        b: Builder,
+        groups: Val,
+        count: Val,
+        left: Matrix,
+        panels: Matrix,
+        product: Matrix,
     ) -> None:
         """It reads several panels side by side, since one stream does not keep memory busy."""
         together = self.group_width // self.width
         with b.loop(0, count, together) as first, b.loop(0, groups) as number:
-            words = row + number * self.op.group_length
+            rows = [left.row(b.index(row)) + number * self.op.group_length for row in range(height)]
             with b.loop(first, (first + together).minimum(count)) as panel:
                 group = Group(self.format, self.lanes, panels.row(panel), number)
                 group.fetch(panels.stride * together)
-                self._add_group(group, [words], [product + panel * self.width])
+                lines = [product.row(b.index(row)) + panel * self.width for row in range(height)]
+                self._add_group(group, rows, lines)
 
     def _codes(self, group: Group, step: int, half: int) -> Val:
         """The words of a step, as the instruction takes them."""
@@ -157,15 +184,7 @@ class IntegerTiling(Tiling):
             operands = groups, left.from_row(row), self._scratch, packed, product.from_row(row)
             b.call_routine(name, partial(self._expanded_tile, height), *operands)
 
-        leftover, most = rows % self.height, dims.bounds(self.rows)[1]
-        if self.height <= most:
-            with b.loop(0, rows - leftover, self.height) as row:
-                run_tile(self.height, row)
-        for height in (4, 2, 1):
-            is_needed = not isinstance(self.rows, int) or self.rows % self.height & height
-            if is_needed and height < self.height and height <= most:
-                with b.when((leftover & height).ne(0)):
-                    run_tile(height, rows - (leftover & (2 * height - 1)))
+        self._each_tile(rows, self.height, run_tile)
 
     def _expanded_tile(
         self,

@@ -1,4 +1,4 @@
-"""Writes a compiled function as an artifact, with code and weights for any CPU or GPU."""
+"""Gives a compiled function code and weights for any CPU or GPU, and writes it as an artifact."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stagec.compiler.cache.lookup import executable_for
 from stagec.errors import InternalError, InvalidTypeError, UnsupportedError, WeightError
+from stagec.ir.block_formats import split_source
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.ir.locations import shareable_text
@@ -16,11 +17,17 @@ from stagec.runtime.artifacts.functions import Artifact, write_artifact
 from stagec.runtime.executable import Executable
 from stagec.runtime.function import ArrayFunction, UnboundFunction
 from stagec.runtime.target import GpuTarget, Target, host_target, is_gpu_arch, named_target
+from stagec.runtime.weights.binding import Packed
 from stagec.runtime.weights.checkpoint import files_of
 from stagec.runtime.weights.unpacking import recover_weights
 from stagec.support.files import check_is_no_input, write_atomically
 from stagec.support.formats import Format, check_output
 from stagec.support.process import importing
+
+_PASS_AGAIN = (
+    "pass the weights again as weights= (--weights in a shell), "
+    "or leave them out with weights=False"
+)
 
 
 def export(
@@ -33,26 +40,63 @@ def export(
     check_output(path, Format.ARTIFACT)
     program = function.program
     given = None if isinstance(weights, bool) else program.checked(weights)
-    executable = program.executable if target is None else _retarget(program, target)
-    packed = function.packed if weights is True and program.weights else None
-    if packed is not None and not _pack_alike(program.executable, executable):
-        given = bound_weights(function, function.origin)
-    if given is not None and program.weights:
-        packed = _local_twin(program, executable).packer().pack(program.with_snapshots(given))
+    executable = program.executable if target is None else retarget(program, target)
+    packed = None
+    if program.weights and given is not None:
+        packed = _pack(program, executable, given)
+    elif program.weights and weights is True and function.packed is not None:
+        packed = packed_for(function, executable, _PASS_AGAIN)
     exported = replace(program, executable=executable, source=_module_text(program))
     write_atomically(path, *container.pack(write_artifact(Artifact(exported, packed))))
 
 
-def _retarget(program: UnboundFunction, name: str) -> Executable:
+def retarget(program: UnboundFunction, name: str) -> Executable:
     """The program's code for a level of CPUs, or for a GPU's arch."""
     own = program.executable
     asked = program.source if isinstance(program.source, Module) else own.target
     tf32 = isinstance(asked, Module | GpuTarget) and asked.tf32
     target: Target = GpuTarget(name, tf32) if is_gpu_arch(name) else named_target(name)
-    return own if target == own.target else executable_for(_module(program), target)
+    return own if target == own.target else compile_again(program, target)
 
 
-def bound_weights(function: ArrayFunction, origin: Mapping[str, object]) -> Mapping[str, Array]:
+def compile_again(program: UnboundFunction, target: Target) -> Executable:
+    """The code that this release of stagec makes of the program."""
+    return executable_for(_module(program), target)
+
+
+def packed_for(function: ArrayFunction, executable: Executable, advice: str) -> Packed:
+    """The bound weights of `function`, in the layout of its code for another target."""
+    program, packed = function.program, function.packed
+    if packed is not None and _keeps_layout(program, executable):
+        return packed
+    weights = bound_weights(function, function.origin, advice) if program.weights else {}
+    return _pack(program, executable, weights)
+
+
+def _keeps_layout(program: UnboundFunction, executable: Executable) -> bool:
+    """Whether `executable` reads the weights as the program's own code has packed them."""
+    own = program.executable
+    if own.program.stored != executable.program.stored:
+        return False
+    if executable is own or all(item.recipe is None for item in own.program.stored):
+        return True
+    # An artifact may come from a release with other layouts, whose code then differs from ours.
+    is_loaded = not isinstance(program.source, Module)
+    if is_loaded and compile_again(program, own.target).code.object_file != own.code.object_file:
+        return False
+    with importing:
+        from stagec.compiler.cache.layouts import pack_alike
+
+    return pack_alike(_module(program), own.target, executable.target)
+
+
+def _pack(program: UnboundFunction, executable: Executable, weights: Mapping[str, Array]) -> Packed:
+    return _local_twin(program, executable).packer().pack(program.with_snapshots(weights))
+
+
+def bound_weights(
+    function: ArrayFunction, origin: Mapping[str, object], advice: str = _PASS_AGAIN
+) -> Mapping[str, Array]:
     """The function's weights: those of `origin` if they still pack the same, or else unpacked."""
     function.check_is_bound()
     packed = function.packed
@@ -61,8 +105,7 @@ def bound_weights(function: ArrayFunction, origin: Mapping[str, object]) -> Mapp
     if weights is None:
         raise WeightError(
             "the target packs weights in another layout, but this callable holds them only "
-            "quantized or computed on, and their source is gone or has changed; pass the weights "
-            "again as weights= (--weights in a shell), or leave them out with weights=False"
+            f"quantized or computed on, and their source is gone or has changed; {advice}"
         )
     return weights
 
@@ -83,30 +126,14 @@ def _local_twin(program: UnboundFunction, executable: Executable) -> Executable:
     if target.obstacle_on(host) is None:
         return executable
     if isinstance(gpu := executable.target, GpuTarget):
-        return executable_for(_module(program), GpuTarget(gpu.arch, gpu.tf32))
-    # Code for this CPU with the vectors of the other one packs as that one's code does.
-    imitation = replace(
-        host, vector_bytes=target.vector_bytes, vector_registers=target.vector_registers
-    )
-    twin = executable_for(_module(program), imitation)
-    if not _pack_alike(twin, executable):
+        return compile_again(program, GpuTarget(gpu.arch, gpu.tf32))
+    with importing:
+        from stagec.compiler.cache.layouts import packer_here
+
+    twin = packer_here(_module(program), target)
+    if twin.program.stored != executable.program.stored:
         raise InternalError(f"weights for {target.cpu} cannot be packed on {host.cpu}")
     return twin
-
-
-def _pack_alike(first: Executable, second: Executable) -> bool:
-    """Whether two executables pack equal weights to equal bytes."""
-    if first.program.stored != second.program.stored:
-        return False
-    are_copies = all(item.recipe is None for item in first.program.stored)
-    return are_copies or _layout_facts(first.target) == _layout_facts(second.target)
-
-
-def _layout_facts(target: Target) -> tuple[object, ...]:
-    """All that the layouts of weights depend on."""
-    if isinstance(target, GpuTarget):
-        return target.arch, target.tf32
-    return target.vector_bytes, target.vector_registers
 
 
 def _module(program: UnboundFunction) -> Module:
@@ -126,5 +153,12 @@ def _module(program: UnboundFunction) -> Module:
 
     for array in program.snapshots.values():
         declare_snapshot(array)
-    device = program.executable.device
-    return replace(from_mlir(program.source), quantization=program.quantization, device=device)
+    sources = (source for item in program.executable.program.stored for source in item.sources)
+    named = (x for x in sources if isinstance(x, str) and x not in program.weights)
+    formats = {(weight, format) for weight, format in map(split_source, named) if format}
+    return replace(
+        from_mlir(program.source),
+        quantization=program.quantization,
+        device=program.executable.device,
+        block_weights=tuple(sorted(formats)),
+    )

@@ -1,4 +1,4 @@
-"""The commands that compile: `compile` writes an artifact, and `opt` stops after a step."""
+"""The commands that compile: `compile` writes an artifact or a C library, and `opt` stops early."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stagec.cli import programs
 from stagec.compiler import STEP_NAMES
+from stagec.compiler.cache.c_export import export_c, library_paths
 from stagec.compiler.passes.outline import outline
 from stagec.errors import InvalidValueError, ParseError
 from stagec.ir.locations import shareable
@@ -27,6 +28,15 @@ def compile_file(options: argparse.Namespace) -> None:
         raise InvalidValueError("give --weights or --no-weights, not both")
     if options.device and options.target:
         _check_agree(DeviceRef.parse(options.device), options.target)
+    if options.c is None:
+        _write_artifact(options)
+    else:
+        _write_c_library(options)
+
+
+def _write_artifact(options: argparse.Namespace) -> None:
+    if options.name is not None:
+        raise InvalidValueError("--name is the name of a C library, so it needs --c")
     output = options.output or options.file.with_suffix(".stagec")
     weights = programs.read_weights(options)
     programs.check_output_is_no_input(output, options, weights)
@@ -36,6 +46,25 @@ def compile_file(options: argparse.Namespace) -> None:
     function.export(
         output, weights=keeps_weights if weights is None else weights, target=options.target
     )
+    _report(output)
+
+
+def _write_c_library(options: argparse.Namespace) -> None:
+    if options.output:
+        raise InvalidValueError("give --c or --output, not both")
+    if options.no_weights:
+        raise InvalidValueError("a C library cannot be bound later, so --c excludes --no-weights")
+    name = "model" if options.name is None else options.name
+    outputs, weights = library_paths(options.c, name), programs.read_weights(options)
+    for output in outputs:
+        programs.check_output_is_no_input(output, options, weights)
+    function, output_names = programs.open_function(options, weights)
+    export_c(function._function, options.c, name, options.target, output_names)
+    for output in outputs:
+        _report(output)
+
+
+def _report(output: Path) -> None:
     print(f"wrote {output} ({output.stat().st_size} bytes)")
 
 

@@ -81,7 +81,7 @@ def make_parser() -> argparse.ArgumentParser:
     _add_file(visualize)
     _add_output(visualize, "a .html, .dot, .svg, .png or .pdf file; by default FILE as .html")
 
-    compile = command("compile", compiling.compile_file, "Writes an artifact.")
+    compile = command("compile", compiling.compile_file, "Writes an artifact or a C library.")
     _add_program(compile)
     _add_output(compile, "the artifact; by default FILE with the suffix .stagec")
     compile.add_argument(
@@ -90,6 +90,14 @@ def make_parser() -> argparse.ArgumentParser:
         "a module or a model, and an artifact's own target",
     )
     compile.add_argument("--no-weights", action="store_true", help="drop an artifact's weights")
+    library = compile.add_argument_group("for a C library")
+    library.add_argument(
+        "--c",
+        type=Path,
+        metavar="FOLDER",
+        help="write NAME.h, NAME.o and NAME.weights there instead",
+    )
+    library.add_argument("--name", help="what its files and functions begin with; by default model")
 
     run = command(
         "run",

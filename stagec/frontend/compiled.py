@@ -143,6 +143,24 @@ class CompiledFunction:
 
         export(self._function, as_path(path), weights, target)
 
+    def export_c(
+        self, folder: str | os.PathLike[str], name: str = "model", target: str | None = None
+    ) -> None:
+        """Writes a C library into `folder`: the files `name.h`, `name.o` and `name.weights`.
+
+        The header declares `name_open`, `name_run`, `name_error` and `name_close`, and lists the
+        inputs and outputs. Those are the tensors among the arguments and the results, in order. The
+        object needs only the C library, and accepts only the weights file that was written with it.
+        Writing takes MLIR, but no C compiler.
+
+        `name` must be a C identifier, and `target` is a CPU as for `export`. A program that runs on
+        a GPU or calls a host reference raises `UnsupportedError`, and an unbound one `WeightError`.
+        """
+        with importing:
+            from stagec.compiler.cache.c_export import export_c
+
+        export_c(self._function, as_path(folder), name, target)
+
     @by_form
     def __reduce__(self) -> tuple[Any, ...]:
         with importing:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -39,6 +39,37 @@ def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
     """Writes a file, such that a reader finds either what it held before or all the pieces."""
     with replacing(path) as file:
         file.writelines(pieces)
+
+
+def write_together(folder: Path, files: Mapping[str, Iterable[bytes | memoryview]]) -> None:
+    """Writes files into a folder, which it makes if needed. None appears until all are complete."""
+    with _making(folder), ExitStack() as drafts:
+        for name, pieces in files.items():
+            file = drafts.enter_context(replacing(folder / name))
+            file.writelines(pieces)
+            file.flush()
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                os.fsync(file.fileno())
+
+
+@contextmanager
+def _making(folder: Path) -> Iterator[None]:
+    """Makes a folder and those above it, and after a failure removes the ones that it made."""
+    missing = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    try:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except (OSError, ValueError) as error:
+            reason = "it is a file" if isinstance(error, FileExistsError) else reason_of(error)
+            raise InvalidValueError(
+                f"the folder {str(folder)!r} cannot be made: {reason}"
+            ) from error
+        yield
+    except BaseException:
+        for path in missing:
+            with suppress(OSError, ValueError):
+                path.rmdir()
+        raise
 
 
 @contextmanager

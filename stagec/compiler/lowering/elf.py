@@ -1,4 +1,4 @@
-"""Joins the object files of a program's parts into one, which is what an artifact holds.
+"""Joins object files into one: a program's parts for an artifact, or all of a C library.
 
 They are 64-bit, little-endian ELF. The fields of its records are named as in its standard.
 """
@@ -6,7 +6,7 @@ They are 64-bit, little-endian ELF. The fields of its records are named as in it
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +14,11 @@ import numpy as np
 _HEADER = struct.Struct("<40sQ12sHH")  # ..., shoff, ..., shnum, shstrndx
 _SECTION, _SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBBHQQ")
 _RELOCATION = np.dtype([("offset", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
-_SYMTAB, _STRTAB, _RELA = 2, 3, 4
+_SYMTAB, _STRTAB, _RELA, _NOBITS = 2, 3, 4, 8
 _UNDEFINED = 0
-_IN_MEMORY = 0x2
+_IN_MEMORY, _EXECUTABLE = 0x2, 0x4
+#: The bits of a symbol's `info` that hold its type. With the others at zero, it is local.
+_TYPE_BITS = 0xF
 #: The numbers of the two tables in a joined file. All other sections follow them.
 _STRINGS, _SYMBOLS = 1, 2
 
@@ -49,7 +51,7 @@ class _Part:
     def __init__(self, file: bytes, sections: int, strings: int) -> None:
         _, start, _, count, names = _HEADER.unpack_from(file)
         listed = map(_Section._make, _SECTION.iter_unpack(file[start:][: count * _SECTION.size]))
-        found = [(section, file[section.offset :][: section.size]) for section in listed]
+        found = [(section, _contents(file, section)) for section in listed]
         kept = [i for i, (each, _) in enumerate(found) if each.type not in (0, _SYMTAB, _STRTAB)]
         #: The new number of each section.
         self.numbers = {old: new for new, old in enumerate(kept, start=sections)}
@@ -73,8 +75,18 @@ class _Part:
         }
 
 
-def join(files: Sequence[bytes]) -> bytes:
-    """One relocatable file with the sections of all, in which they share their global symbols."""
+def _contents(file: bytes, section: _Section) -> bytes:
+    if section.type == _NOBITS:
+        return bytes(section.size)
+    return file[section.offset : section.offset + section.size]
+
+
+def join(files: Sequence[bytes], exports: Mapping[str, str] | None = None) -> bytes:
+    """One relocatable file with the sections of all, in which they share their global symbols.
+
+    With `exports` it is a file for the system's linker. That sees only those of the definitions,
+    under the names that they map to.
+    """
     parts: list[_Part] = []
     strings, count = b"\0.strtab\0.symtab\0", _SYMBOLS + 1
     for file in files:
@@ -85,7 +97,16 @@ def join(files: Sequence[bytes]) -> bytes:
         if name not in shared or symbol.shndx != _UNDEFINED:
             shared[name] = symbol
     symbols = [_Symbol(), *(symbol for part in parts for symbol in part.locals)]
-    positions = {name: position for position, name in enumerate(shared, start=len(symbols))}
+    positions: dict[bytes, int] = {}
+    if exports is not None:
+        for name, symbol in list(shared.items()):
+            if public := exports.get(name.decode()):
+                shared[name] = symbol._replace(name=len(strings))
+                strings += public.encode() + b"\0"
+            elif symbol.shndx != _UNDEFINED:
+                positions[name] = len(symbols)
+                symbols.append(shared.pop(name)._replace(info=symbol.info & _TYPE_BITS, other=0))
+    positions |= {name: position for position, name in enumerate(shared, start=len(symbols))}
     table = _Section(strings.index(b".symtab"), _SYMTAB, link=_STRINGS, info=len(symbols))
     table = table._replace(addralign=8, entsize=_SYMBOL.size)
     sections = [
@@ -103,16 +124,27 @@ def join(files: Sequence[bytes]) -> bytes:
                 section = section._replace(link=_SYMBOLS, info=part.numbers[section.info])
                 data = relocations.tobytes()
             sections.append((section, data))
-    return _write(files[0], sections)
+    if exports is not None:
+        _number_code_sections(sections)
+    return _write(files[0], sections, has_addresses=exports is None)
 
 
-def _write(model: bytes, sections: Sequence[tuple[_Section, bytes]]) -> bytes:
+def _number_code_sections(sections: list[tuple[_Section, bytes]]) -> None:
+    """Tools such as objdump mix up the code in sections of one name. The strings come first."""
+    for number, (section, data) in enumerate(sections):
+        if section.flags & _EXECUTABLE:
+            table, strings = sections[0]
+            sections[number] = section._replace(name=len(strings)), data
+            sections[0] = table, strings + b".text.%d\0" % number
+
+
+def _write(model: bytes, sections: Sequence[tuple[_Section, bytes]], has_addresses: bool) -> bytes:
     """A file of these sections, for the same processor as `model`."""
     file, table = bytearray(_HEADER.size), [_Section(addralign=0)]
     for section, data in sections:
         file += bytes(-len(file) % (section.addralign or 1))
         # LLVM's linker tells sections of one name apart by their addresses.
-        address = len(file) if section.flags & _IN_MEMORY else 0
+        address = len(file) if has_addresses and section.flags & _IN_MEMORY else 0
         table.append(section._replace(addr=address, offset=len(file), size=len(data)))
         file += data
     file += bytes(-len(file) % 8)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from stagec.compiler.cache.memory import count_hit
-from stagec.errors import InvalidTypeError, UnsupportedError
+from stagec.errors import InvalidTypeError, InvalidValueError, UnsupportedError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.jit.calls import Axes, Callee, JitCall, Which
 from stagec.frontend.jit.effects import check_not_captured
@@ -138,6 +139,34 @@ class JitFunction(Wrapper):
         changed. The logger `stagec.jit` gives each such reason at the level `INFO`.
         """
         return self._log.latest
+
+    def export_c(
+        self, folder: str | os.PathLike[str], name: str = "model", target: str | None = None
+    ) -> None:
+        """Writes the one program that its calls have compiled, as `CompiledFunction.export_c` does.
+
+        Axes vary in the library only if `dims` names them. It raises `UnsupportedError` if a call
+        needs Python for more than running the program, as when it stores a tensor in a variable.
+        """
+        programs, called = self._programs.functions(), self._callee.name
+        way_out = "export what compilation.compile gives for it instead"
+        if len(programs) != 1:
+            raise InvalidValueError(
+                f"{called} holds {len(programs)} programs, and a C library is one; call it with "
+                f"exactly one signature first, or {way_out}"
+            )
+        run, trace, _, _ = programs[0]
+        if trace.effects is not None:
+            raise UnsupportedError(
+                f"{called} changes Python's variables or containers, which a C library cannot do; "
+                "return those values instead"
+            )
+        if not trace.number_guards.always_hold:
+            raise UnsupportedError(
+                f"{called} computes with a Python number, which only Python can check at each "
+                f"call; pass it as an array, or {way_out}"
+            )
+        run.export_c(folder, name, target)
 
     def _parts(self) -> tuple[object, ...]:
         return self._fn, None if self._weights is None else Identity(self._weights)

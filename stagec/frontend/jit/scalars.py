@@ -55,6 +55,10 @@ class NumberGuards:
     def add_range(self, slot: int, low: float, high: float) -> None:
         self._ranges.add((slot, low, high))
 
+    @property
+    def always_hold(self) -> bool:
+        return not self._steps and not self._ranges
+
     def hold_for(self, numbers: dict[int, Any]) -> bool:
         """`numbers` are those of a call, by their positions among its inputs."""
         if not self._steps and not self._ranges:

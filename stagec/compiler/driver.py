@@ -1,4 +1,4 @@
-"""The pipeline from a staged module to machine code. `_run` lists the steps in order."""
+"""The pipeline from a staged module to machine code. `_schedule` lists the steps in order."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from stagec.compiler.passes.split_reductions import split_reductions
 from stagec.compiler.passes.split_scans import split_scans
 from stagec.compiler.passes.split_sorts import split_sorts
 from stagec.compiler.passes.winograd import choose_winograd
-from stagec.compiler.schedule.plan import schedule
+from stagec.compiler.schedule.plan import Schedule, schedule
 from stagec.compiler.step_log import StepLog, StepReached
 from stagec.errors import InvalidValueError
 from stagec.ir.graph import Module
@@ -46,8 +46,22 @@ def compile_module(module: Module, target: Target | None = None) -> Executable:
         return _run(module, target or target_for(module), log)
 
 
+def schedule_for(module: Module, target: Target) -> Schedule:
+    """What the code for `target` would be generated from."""
+    return _schedule(module, target, StepLog(module))
+
+
 def _run(module: Module, target: Target, log: StepLog) -> Executable:
     """Runs every step. Each ends in `log.done`, which times it, and dumps and checks its result."""
+    plan = _schedule(module, target, log)
+    with importing:  # Not sooner, since a first compile loads MLIR while the passes run.
+        from stagec.compiler.backend import compile_schedule
+
+    return compile_schedule(module, plan, target, log)
+
+
+def _schedule(module: Module, target: Target, log: StepLog) -> Schedule:
+    """The steps that need no MLIR."""
     graph = module.entry
     log.done("stage", graph)
 
@@ -93,11 +107,7 @@ def _run(module: Module, target: Target, log: StepLog) -> Executable:
 
     plan = schedule(graph, size_checks)
     log.done("schedule", plan, suffix="txt")
-
-    with importing:  # Not sooner, since a first compile loads MLIR while the passes run.
-        from stagec.compiler.backend import compile_schedule
-
-    return compile_schedule(module, plan, target, log)
+    return plan
 
 
 def lower_to(module: Module, step: str, target: Target | None = None) -> str:

@@ -60,6 +60,10 @@ class Texts:
         self._next_tokens[:] = logits.argmax(1)
         self._lengths += 1
 
+    @property
+    def next_tokens(self) -> list[int]:
+        return list(self._next_tokens.tolist())
+
     def cut(self, text: int, length: int) -> None:
         """Drops all but the first `length` tokens from a text's cache."""
         self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._context), text, length, -1)

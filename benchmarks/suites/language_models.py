@@ -5,7 +5,6 @@ The runtimes round in ways of their own, so their logits differ. The perplexity 
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple, Protocol
@@ -25,7 +24,16 @@ _TOKENS: list[int] = np.random.default_rng(0).integers(30_000, size=_CONTEXT).to
 #: What stagec runs beside each of llama.cpp's formats.
 _FORMATS = {
     "Q8_0": Quantization("int8", activations=True),
-    "Q4_0": Quantization("int4", activations=True),
+    "Q4_0": Quantization("int4", group_size=32, activations=True),
+    "Q4_K_M": Quantization("int4", activations=True),
+}
+#: How many times as fast as llama.cpp each model should be in each format.
+_TARGETS = {
+    (llamas.SMOLLM2, "Q8_0"): 2,
+    (llamas.SMOLLM2, "Q4_0"): 2,
+    (llamas.SMOLLM2, "Q4_K_M"): 1,
+    (llamas.RANDOM_1B, "Q8_0"): 2,
+    (llamas.RANDOM_1B, "Q4_0"): 2,
 }
 
 
@@ -47,9 +55,8 @@ _WORKS = {
 }
 _CASES = {
     f"{model} {format}, {work}": (model, format, work)
-    for model, format, work in itertools.product(
-        [llamas.SMOLLM2, llamas.RANDOM_1B], _FORMATS, _WORKS
-    )
+    for model, format in _TARGETS
+    for work in _WORKS
 }
 
 
@@ -115,16 +122,17 @@ def on_llama_cpp(flash_attention: bool, case: str) -> Turn:
     return Described(_turn(texts, _WORKS[work]), weights)
 
 
-def _case(name: str, work: str) -> Case:
-    lengths, steps = _WORKS[work]
+def _case(name: str) -> Case:
+    model, format, work = _CASES[name]
+    (lengths, steps), target = _WORKS[work], _TARGETS[model, format]
     if work == _DECODE:
-        return Case(name, 2, tokens=steps, weight_reads=steps, share_target=0.9)
-    return Case(name, 2, tokens=len(lengths) * steps or sum(lengths))
+        return Case(name, target, tokens=steps, weight_reads=steps, share_target=0.9)
+    return Case(name, target, tokens=len(lengths) * steps or sum(lengths))
 
 
 SUITE = Suite(
     "Language models",
-    [_case(name, work) for name, (_, _, work) in _CASES.items()],
+    [_case(name) for name in _CASES],
     {STAGEC: on_stagec},
     {
         "llama.cpp": partial(on_llama_cpp, True),

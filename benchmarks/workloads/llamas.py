@@ -48,18 +48,21 @@ def checkpoint(model: str) -> Path:
     """The folder of `SMOLLM2` or of `RANDOM_1B`."""
     if model == SMOLLM2:
         return model_folder(smollm2.MODEL)
-    return exports.cached(None, repr(_SETTINGS_1B), _write_random, suffix="")
+    return exports.cached(None, repr(_SETTINGS_1B), partial(write_random, _SETTINGS_1B), suffix="")
 
 
-def _write_random(folder: Path) -> None:
+def write_random(settings: Mapping[str, object], folder: Path) -> None:
+    """Makes a checkpoint of bfloat16 weights, whose `config.json` has these `settings`."""
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(_SETTINGS_1B))
+    (folder / "config.json").write_text(json.dumps(settings))
     rng, weights = np.random.default_rng(0), {}
     for name, declared in llama_model.stage(llama_model.Config.read(folder)).weights.items():
         shape = tuple(map(int, declared.shape))
-        is_norm = len(shape) == 1
-        array = np.ones(shape) if is_norm else rng.standard_normal(shape, np.float32)
-        weights[name] = (array if is_norm else array * _WEIGHT_DEVIATION).astype(ml_dtypes.bfloat16)
+        if len(shape) == 1:  # It belongs to a norm.
+            weights[name] = np.ones(shape, ml_dtypes.bfloat16)
+        else:
+            matrix = rng.standard_normal(shape, np.float32) * _WEIGHT_DEVIATION
+            weights[name] = matrix.astype(ml_dtypes.bfloat16)
     safetensors.numpy.save_file(weights, folder / "model.safetensors")
 
 
@@ -119,6 +122,10 @@ class Texts:
 
     def step(self) -> None:
         self._batch.extend(self._rows)
+
+    @property
+    def next_tokens(self) -> list[int]:
+        return [row.text[-1] for row in self._rows]
 
     def cut(self, text: int, length: int) -> None:
         row = self._rows[text]

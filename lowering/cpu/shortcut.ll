@@ -36,6 +36,12 @@
   [0 x i64]  ; 7 the code of each argument's dtype
 }
 
+; The arguments that must keep clear of buffers, which are none if the program has no buffer.
+%guarded = type { i64, [0 x { i64, i64 }] }  ; count, and the item size and is_buffer of each
+
+; The memory of an argument.
+%range = type { i64, i64, i1 }  ; start, end, is_buffer
+
 @_Py_NoneStruct = external global %object
 @_Py_TrueStruct = external global %object
 
@@ -53,6 +59,7 @@ declare i64 @PyTuple_Size(ptr)
 declare ptr @PyType_GenericAlloc(ptr, i64)
 declare void @Py_DecRef(ptr)  ; This and the next do nothing for null.
 declare void @Py_IncRef(ptr)
+declare void @qsort(ptr, i64, i64, ptr)
 
 ; A tuple of the results for a tuple of arguments. It is None if those do not fit, or if another
 ; call has the context. The GIL guards the word that says so.
@@ -116,7 +123,17 @@ input:
 
 after_inputs:
   %is_first = icmp eq i64 %i, %input_count
-  br i1 %is_first, label %lay_out, label %choose
+  br i1 %is_first, label %guard, label %choose
+
+guard:
+  %guarded = call ptr @words_of(ptr %call, i64 7)
+  %guarded_count = load i64, ptr %guarded
+  %has_buffers = icmp ne i64 %guarded_count, 0
+  br i1 %has_buffers, label %buffers, label %lay_out
+
+buffers:
+  %may_write = call i1 @may_write(ptr %guarded, ptr %arguments, ptr %held)
+  br i1 %may_write, label %lay_out, label %abandon
 
 lay_out:
   %is_laid_out = call i1 @lay_out(ptr %call, ptr %standing)
@@ -213,6 +230,121 @@ open:
   %is_valid = icmp eq ptr %veto, @_Py_NoneStruct
   %answer = select i1 %is_valid, ptr %array, ptr null
   ret ptr %answer
+}
+
+; Whether each buffer is a writable array that overlaps no other argument. One that came in a
+; wrapper does not count, as writing that takes Python.
+define internal i1 @may_write(ptr %guarded, ptr %arguments, ptr %arrays) nounwind {
+start:
+  %count = load i64, ptr %guarded
+  %ranges = alloca %range, i64 %count
+  br label %next
+
+next:
+  %i = phi i64 [0, %start], [%after, %list]
+  %after = add i64 %i, 1
+  %is_last = icmp eq i64 %i, %count
+  br i1 %is_last, label %compare, label %check
+
+check:
+  %entry = getelementptr %guarded, ptr %guarded, i64 0, i32 1, i64 %i
+  %facts = load { i64, i64 }, ptr %entry
+  %item_size = extractvalue { i64, i64 } %facts, 0
+  %word = extractvalue { i64, i64 } %facts, 1
+  %is_buffer = icmp ne i64 %word, 0
+  %argument = call ptr @PyTuple_GetItem(ptr %arguments, i64 %i)
+  %place = getelementptr ptr, ptr %arrays, i64 %i
+  %array = load ptr, ptr %place
+  %header = load %array, ptr %array
+  %flags = extractvalue %array %header, 7
+  %flag = and i32 %flags, u0x400  ; NPY_ARRAY_WRITEABLE
+  %is_read_only = icmp eq i32 %flag, 0
+  %is_wrapped = icmp ne ptr %argument, %array
+  %is_unwritable = or i1 %is_read_only, %is_wrapped
+  %is_wrong = and i1 %is_buffer, %is_unwritable
+  br i1 %is_wrong, label %refuse, label %list
+
+list:
+  %data = extractvalue %array %header, 1
+  %rank = extractvalue %array %header, 2
+  %shape = extractvalue %array %header, 3
+  %bytes = call i64 @product(i64 %item_size, ptr %shape, i32 %rank)
+  %address = ptrtoint ptr %data to i64
+  %end = add i64 %address, %bytes
+  %with_start = insertvalue %range poison, i64 %address, 0
+  %with_end = insertvalue %range %with_start, i64 %end, 1
+  %range = insertvalue %range %with_end, i1 %is_buffer, 2
+  %listed = getelementptr %range, ptr %ranges, i64 %i
+  store %range %range, ptr %listed
+  br label %next
+
+compare:
+  %range_end = getelementptr %range, ptr null, i64 1
+  %range_size = ptrtoint ptr %range_end to i64
+  call void @qsort(ptr %ranges, i64 %count, i64 %range_size, ptr @compare_starts)
+  %are_apart = call i1 @are_apart(ptr %ranges, i64 %count)
+  ret i1 %are_apart
+
+refuse:
+  ret i1 false
+}
+
+; Whether no buffer overlaps another of these ranges, which are in the order of their starts.
+define internal i1 @are_apart(ptr %ranges, i64 %count) nounwind {
+start:
+  br label %next
+
+next:  ; It knows how far the earlier ranges reach, and how far the buffers among them do.
+  %i = phi i64 [0, %start], [%after, %compare]
+  %reach = phi i64 [0, %start], [%new_reach, %compare]
+  %buffers_reach = phi i64 [0, %start], [%new_buffers_reach, %compare]
+  %is_last = icmp eq i64 %i, %count
+  br i1 %is_last, label %done, label %compare
+
+compare:
+  %place = getelementptr %range, ptr %ranges, i64 %i
+  %range = load %range, ptr %place
+  %address = extractvalue %range %range, 0
+  %end = extractvalue %range %range, 1
+  %is_buffer = extractvalue %range %range, 2
+  %bound = select i1 %is_buffer, i64 %reach, i64 %buffers_reach
+  %is_clear = icmp uge i64 %address, %bound
+  %new_reach = call i64 @llvm.umax.i64(i64 %reach, i64 %end)
+  %new_buffers_reach = select i1 %is_buffer, i64 %end, i64 %buffers_reach
+  %after = add i64 %i, 1
+  br i1 %is_clear, label %next, label %done
+
+done:
+  ret i1 %is_last
+}
+
+define internal i32 @compare_starts(ptr %first, ptr %second) nounwind {
+  %first_start = load i64, ptr %first
+  %second_start = load i64, ptr %second
+  %order = call i32 @llvm.ucmp.i32.i64(i64 %first_start, i64 %second_start)
+  ret i32 %order
+}
+
+; `first` times the `count` numbers at `factors`.
+define internal i64 @product(i64 %first, ptr %factors, i32 %count) nounwind {
+start:
+  br label %next
+
+next:
+  %i = phi i32 [0, %start], [%after, %multiply]
+  %product = phi i64 [%first, %start], [%grown, %multiply]
+  %is_last = icmp eq i32 %i, %count
+  br i1 %is_last, label %done, label %multiply
+
+multiply:
+  %place = getelementptr i64, ptr %factors, i32 %i
+  %factor = load i64, ptr %place
+  %grown = mul i64 %product, %factor
+  %after = add i32 %i, 1
+  br label %next
+
+done:
+  ret i64 %product
 }
 
 ; Has the entry check the inputs and describe the outputs. Python takes over a layout that is new.

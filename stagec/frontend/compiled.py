@@ -54,6 +54,7 @@ class CompiledFunction:
     def __init__(self, function: ArrayFunction) -> None:
         self._function, self._program = function, function.program
         self._place, self._nest = self.device.place, _nesting(self._program.signature.result)
+        self._is_flat = self._program.signature.flat_count is not None
         function.wrapper = _TENSORS
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +65,12 @@ class CompiledFunction:
         dtype. For a spec of rank 0, a NumPy scalar or a Python number of the dtype's kind will do.
         """
         shortcut = self._function.shortcut
-        if shortcut is not None and not kwargs and (results := shortcut(args)) is not None:
+        if shortcut is None:
+            return self._call(args, kwargs, None)
+        leaves = args
+        if kwargs or not self._is_flat:
+            leaves = tuple(self._program.signature.leaves(args, kwargs))
+        if (results := shortcut(leaves)) is not None:
             return results[0] if self._nest is None else self._nest(results)
         return self._call(args, kwargs, None)
 

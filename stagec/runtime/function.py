@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # These load LLVM or msgspec, which `import stagec` must not.
 
 _PLANS_KEPT = 1024
 
-#: Gives the results for a tuple of arguments, or None if it leaves them to Python.
+#: Gives the results for a flat tuple of arguments, or None if it leaves them to Python.
 Shortcut: TypeAlias = Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
 
 
@@ -98,9 +98,7 @@ class ArrayFunction:
         #: The fast path, once the function has been called often.
         self.shortcut: Shortcut | None = None
         self.wrapper: Wrapper | None = None
-        signature, has_buffers = program.signature, bool(program.parameters.buffer_positions)
-        is_flat = signature.flat_count is not None and not signature.number_results
-        self._may_have_shortcut = is_flat and not has_buffers and not self.is_on_gpu
+        self._may_have_shortcut = not program.signature.number_results and not self.is_on_gpu
         if weights is not None:
             self._instance = program.executable.bind(program.with_snapshots(weights))
             self.origin = origin_of(weights)

@@ -4,13 +4,17 @@ import gc
 import sys
 import threading
 import weakref
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 from stagec import (
+    BufferType,
     CaptureError,
     InvalidTypeError,
+    InvalidValueError,
     OutOfRangeError,
     ShapeError,
     Tensor,
@@ -32,7 +36,7 @@ def warmed_up(run, *arguments):
         pytest.skip("only the CPU has shortcuts")
     for _ in range(shortcut.calls_before_a_shortcut()):
         run(*arguments)
-    assert run._function.shortcut(arguments) is not None
+    assert run._function.shortcut(tuple(run._program.signature.leaves(arguments, {}))) is not None
     return run
 
 
@@ -103,6 +107,63 @@ def test_it_follows_the_sizes_and_nests_the_results():
         np.testing.assert_allclose(results["sum"], x.sum(dtype=np.float64), rtol=1e-4)
         np.testing.assert_array_equal(results["parts"][1], -x)
         assert results["parts"][0].shape == (0, 4)
+
+
+class Pair(NamedTuple):
+    buffer: object
+    note: object
+
+
+@pytest.fixture(scope="module")
+def accumulate():
+    """Adds `x` to the first buffer, and then the element at `i` to the second."""
+
+    def step(x, pairs, i):
+        pairs[0].buffer[...] += x
+        pairs[1].buffer[...] += pairs[0].buffer[i, 0]
+        return -x
+
+    spec, index = BufferType("float32", [4, 4]), np.array(0)
+    run = compilation.compile(step)(X, [Pair(spec, None), Pair(spec, 1)], index)
+    return warmed_up(run, X, [Pair(X.copy(), None), Pair(X.copy(), 1)], index)
+
+
+def test_nested_buffers_are_written_once_whatever_holds_them(accumulate):
+    block = np.zeros((2, 4, 4), np.float32)
+    zeros = partial(np.zeros, (4, 4), np.float32)
+    for first, second in [block[::-1], (Tensor(zeros()), zeros()), (zeros().T, zeros())]:
+        result = accumulate(X, [Pair(first, None), Pair(second, 1)], np.array(2))
+        np.testing.assert_array_equal(result, -X)
+        np.testing.assert_array_equal(first, X)
+        np.testing.assert_array_equal(second, np.full((4, 4), X[2, 0]))
+
+
+def test_buffers_that_overlap_or_are_read_only_are_refused(accumulate):
+    block, frozen = np.zeros(31, np.float32), X.copy()
+    frozen.flags.writeable = False
+    low, high = block[:16].reshape(4, 4), block[15:].reshape(4, 4)
+    for x, first, second in [
+        (X, low, high),
+        (X, high, low),
+        (low, X.copy(), low),
+        (X, low, frozen),
+    ]:
+        with pytest.raises(InvalidValueError, match="is a buffer, but"):
+            accumulate(x, [Pair(first, None), Pair(second, 1)], np.array(0))
+    assert not block.any()
+
+
+def test_another_nesting_or_static_value_is_refused(accumulate):
+    first, second, index = X.copy(), X.copy(), np.array(0)
+    for arguments in [
+        (X, first, second, index),
+        (X, (Pair(first, None), Pair(second, 1)), index),
+        (X, [Pair(first, None), (second, 1)], index),
+        (X, [Pair(first, None)], index),
+        (X, [Pair(first, None), Pair(second, True)], index),
+    ]:
+        with pytest.raises((InvalidTypeError, InvalidValueError), match="staged"):
+            accumulate(*arguments)
 
 
 def test_calls_leave_no_reference_behind(subtract):

@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from stagec.runtime.function import Shortcut, UnboundFunction, Wrapper
     from stagec.runtime.profile import Recorder
 
+#: A call of more arrays than this counts as several toward a shortcut, which saves it that much.
+_ARRAYS_OF_A_CALL = 4
+
 
 class CpuInstance:
     """Several threads may call it at once, as each call takes a workspace of its own."""
@@ -66,15 +69,15 @@ class CpuInstance:
     ) -> Sequence[Array]:
         """A buffer that was copied is copied back."""
         parameters = function.parameters
-        if parameters.buffer_positions:
-            parameters.check_buffers(arrays)
-        self._calls += 1
+        self._calls += max(len(arrays) // _ARRAYS_OF_A_CALL, 1)
         self._shortcut = shortcut = self._shortcut or self.shortcut(function, None)
         if shortcut and recorder is None and (results := shortcut(tuple(arrays))) is not None:
             return results
+        if parameters.buffer_positions:
+            parameters.check_buffers(arrays)
         inputs = [dense(array) for array in arrays]
         try:
-            return self._run_for(function, inputs, recorder)
+            return self.run(inputs, recorder)
         finally:
             for position in parameters.buffer_positions:
                 if inputs[position] is not arrays[position]:
@@ -84,13 +87,8 @@ class CpuInstance:
         """The fast path, if the program can have one, and has been called often enough."""
         if self._calls < calls_before_a_shortcut() or self._program.late_results:
             return None
-        dtypes = [type.dtype for type in function.parameters.types]
-        return make_shortcut(dtypes, len(self._program.results), wrapper, self._new_caller)
-
-    def _run_for(
-        self, function: UnboundFunction, arrays: Sequence[Array], recorder: Recorder | None
-    ) -> list[Array]:
-        return self.run(arrays, recorder)
+        types, result_count = function.parameters.types, len(self._program.results)
+        return make_shortcut(types, result_count, wrapper, self._new_caller)
 
     def run(self, arrays: Sequence[Array], recorder: Recorder | None = None) -> list[Array]:
         """Runs the program on a contiguous, aligned array for each parameter."""

@@ -12,12 +12,14 @@ import struct
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int, c_void_p, py_object
 from functools import cache
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found]
 
-from stagec.ir.dtypes import Array, DType
+from stagec.ir.dtypes import Array
+from stagec.ir.types import BufferType, ShapedType
 from stagec.runtime.arrays.memory import address_of
 from stagec.runtime.cpu.caller import Caller
 from stagec.runtime.cpu.interface import DTYPE_CODES
@@ -55,6 +57,8 @@ class _Call(NamedTuple):
     take_layout: Callable[[], bool]
     begin: Callable[[], bool]
     end: Callable[[], None]
+    #: The words of a `%guarded`.
+    guarded: Array
     #: All that the addresses above and the code belong to.
     owners: tuple[object, ...]
 
@@ -94,12 +98,13 @@ def calls_before_a_shortcut() -> int:
 
 
 def make_shortcut(
-    dtypes: Sequence[DType],
+    types: Sequence[ShapedType],
     result_count: int,
     wrapper: Wrapper | None,
     new_caller: Callable[[int], Caller],
 ) -> Shortcut | None:
-    """The shortcut for arguments of these dtypes, if any. It has a `Caller` to itself."""
+    """The shortcut for arguments of these types, if any. It has a `Caller` to itself."""
+    dtypes = [type.dtype for type in types]
     if len(dtypes) + result_count > _MOST_ARRAYS or (method := _method()) is None:
         return None
     caller, codes = new_caller(len(dtypes)), [DTYPE_CODES[dtype] for dtype in dtypes]
@@ -112,10 +117,17 @@ def make_shortcut(
         caller.take_layout,
         caller.begin,
         caller.end,
+        _guarded(types),
         owners=(wrapper, method),
     )
     shortcut: Shortcut = _new_builtin(ctypes.addressof(method), call, None)
     return shortcut
+
+
+def _guarded(types: Sequence[ShapedType]) -> Array:
+    entries = [(type.dtype.itemsize, isinstance(type, BufferType)) for type in types]
+    count = len(entries) if any(is_buffer for _, is_buffer in entries) else 0
+    return np.array([count, *chain.from_iterable(entries)], np.uint64)
 
 
 def _layout_of(wrapper: Wrapper | None) -> Array:

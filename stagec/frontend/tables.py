@@ -22,6 +22,8 @@ class ProgramTable(Generic[Run]):
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, Run] = OrderedDict()
+        #: What the owner tries before it makes a key. It is forgotten when the table is cleared.
+        self.latest: Any = None
         with _lock:
             _tables.add(self)
 
@@ -61,6 +63,7 @@ class ProgramTable(Generic[Run]):
     def clear(self) -> None:
         with _lock:
             self._entries.clear()
+            self.latest = None
 
 
 #: Hashing a key may run Python code, so no step on a table is atomic by itself.

@@ -123,7 +123,7 @@ class JitFunction(Wrapper):
         #: By signature and by the key of the state.
         self._programs = ProgramTable[_Program]()
         #: The fast path: those programs that serve calls of arrays and numbers alone.
-        self._fast = ProgramTable[tuple[CompiledFunction, NumberGuards, State]]()
+        self._fast = ProgramTable[tuple[CompiledFunction, NumberGuards, State, bool]]()
         #: The latest states, by the identities of the objects in the call, which they keep alive.
         self._states = ProgramTable[list[State]]()
         #: For each form of call, the numbers whose values a trace has used.
@@ -180,11 +180,21 @@ class JitFunction(Wrapper):
             if self._weights is None:
                 return self._fn(*args, **kwargs)
             return self._inline(self._weights, scope, args, kwargs)
+        held = None
+        if not kwargs and (latest := self._fast.latest):
+            shortcut, nest, state = latest
+            held = state if state.guards.hold() else None
+            if held is not None and (outputs := shortcut(args)) is not None:
+                count_hit()
+                return outputs[0] if nest is None else nest(outputs)
         fast_key, inputs, numbers = _take_apart(args)
         if not kwargs and (fast := self._fast.peek(fast_key)):
-            run, number_guards, state = fast
-            if state.guards.hold() and (not numbers or number_guards.hold_for(numbers)):
+            run, number_guards, state, takes_only_arrays = fast
+            is_unchanged = state is held or state.guards.hold()
+            if is_unchanged and (not numbers or number_guards.hold_for(numbers)):
                 count_hit()
+                shortcut = run._function.shortcut if takes_only_arrays else None
+                self._fast.latest = shortcut and (shortcut, run._nest, state)
                 return run(*inputs)
         call = JitCall(self._callee, args, kwargs)
         state = self._state_in(call)
@@ -194,7 +204,9 @@ class JitFunction(Wrapper):
         if not program.trace.number_guards.hold_for(call.numbers):
             program = self._for_these_numbers(call)
         elif len(inputs) == len(call.inputs) and self._suits_fast_path(call, program, state):
-            self._fast.add(fast_key, (program.run, program.trace.number_guards, state))
+            # Then the program's own check of its arguments tells all that the key does.
+            only_arrays = len(inputs) == len(args) and all(each.ndim for each in inputs)
+            self._fast.add(fast_key, (program.run, program.trace.number_guards, state, only_arrays))
         run, trace, _, buffers = program
         for position in buffers:
             check_not_captured(call.inputs[position], trace.signature.paths[position], state)

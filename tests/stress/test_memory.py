@@ -12,6 +12,7 @@ import pytest
 
 import stagec
 from stagec import Tensor, TensorType, compilation
+from stagec import functional as F
 from tests.stress import jobs
 from tests.stress.children import in_child
 
@@ -44,6 +45,13 @@ def check_level(work, count):
     assert all(growth[name] <= SLACK[name] for name in SLACK), (work.__name__, levels)
 
 
+def _pick(x, index):
+    """It has late values, a state that grows and a late result, and may fail among them."""
+    kept = x[x % 3 > 0]
+    grown = F.while_loop(lambda v: v.shape[0] < 500, lambda v: F.concat([v, v, F.ones([1])]), kept)
+    return F.sort(grown) * kept[index]
+
+
 def call_often(count):
     stagec.set_num_threads(4)
     shared, x, state = jobs.Shared(), jobs.numbers(0, 8, 64), Tensor.zeros([64])
@@ -51,6 +59,7 @@ def call_often(count):
         TensorType("float32", ["m"]), TensorType("float32", ["n"])
     )
     line = np.ones(1024, np.float32)
+    pick = compilation.compile(_pick)(TensorType("float32", ["n"]), TensorType("int64", []))
 
     def fixed_shapes(step):
         shared.run(x)
@@ -62,6 +71,10 @@ def call_often(count):
     def failing(step):
         with suppress(IndexError, TypeError):
             shared.take(x if step % 2 else x.astype(np.int8), 8 + step)
+
+    def late_sizes(step):
+        with suppress(IndexError):
+            pick(np.arange(step * 7919 % 3000, dtype=np.float32), np.array(step % 100))
 
     def lazy_loop(step):
         nonlocal state
@@ -77,7 +90,8 @@ def call_often(count):
         shared.on_host(x)
 
     shared.run(jobs.numbers(0, 4096, 64))  # It starts the workers.
-    for work in (fixed_shapes, new_sizes, failing, lazy_loop, lazy_reads, jit, host_reference):
+    calls = fixed_shapes, new_sizes, failing, late_sizes
+    for work in (*calls, lazy_loop, lazy_reads, jit, host_reference):
         check_level(work, count)
 
 

@@ -62,7 +62,8 @@ class StepWriter:
                 yield steps.CheckSizes(self.tables.add_size_check(node, node.op))
             case ops.ReadSize(size, reason):
                 check = self.tables.add_check(ReadCheck(size, reason, node.location))
-                yield steps.ReadSize(*dims.symbols(size), self._place(*node.inputs), check)
+                (name,) = dims.symbols(size)
+                yield steps.ReadSize(name, self._place(*node.inputs), check)
 
     def _place(self, value: Value) -> Place:
         return self._function.layout.places[value]

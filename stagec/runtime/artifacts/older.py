@@ -32,6 +32,10 @@ class OlderExecutable(Executable):
 
 
 class _OlderInstance(CpuInstance):
+    def _use(self, packed: Packed) -> None:
+        super()._use(packed)
+        self._workspaces: list[Workspace] = []
+
     def shortcut(self, function: UnboundFunction, wrapper: Wrapper | None) -> None:
         return None
 
@@ -42,9 +46,13 @@ class _OlderInstance(CpuInstance):
         nbytes = sum(math.prod(shape) * dtype.itemsize for shape, dtype in plan.results)
         check_room(nbytes, "the results of a run")
         results = [result_allocator(shape, dtype)() for shape, dtype in plan.results]
-        workspace = Workspace(self._linkage, self._code, address_of(self._table), self.host)
+        try:
+            workspace = self._workspaces.pop()
+        except IndexError:
+            workspace = Workspace(self._linkage, self._code, address_of(self._table), self.host)
         with workspace.observed_by(recorder):
             workspace.run(plan, pack_arguments([*arrays, *results]))
+        self._workspaces.append(workspace)
         return results
 
 

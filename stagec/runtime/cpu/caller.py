@@ -117,7 +117,7 @@ class Caller(Workspace):
         """Lists the inputs for the entry. Gives what holds their shapes, which must stay alive."""
         shapes = array.array("q", [size for each in arrays for size in each.shape])
         address, _ = shapes.buffer_info()
-        words: list[int] = []
+        words: list[Any] = []
         for each in arrays:
             kind = kind_word(_CODES.get(each.dtype, _UNKNOWN), each.ndim)
             words += kind, address, address_of(each)

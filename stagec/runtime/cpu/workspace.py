@@ -58,8 +58,9 @@ class Workspace:
         self._address = ctypes.addressof(self._context)
         self._host = host
         self._calls_back = linkage.polls or host is not None
+        self._planned_values: dict[str, int] = {}
         #: The present values of the dims.
-        self._values: Mapping[str, int] = {}
+        self._values: Mapping[str, int] = self._planned_values
         self._failures: list[BaseException] = []
         self._callbacks: dict[Context, Callback] = {}
         self._is_on_main: bool | None = None
@@ -75,8 +76,7 @@ class Workspace:
 
     def run(self, plan: Plan, arguments: bytes) -> None:
         """Runs a function that Python has laid out, on what `pack_arguments` gave."""
-        self._values = plan.values
-        self._callbacks, self._is_on_main = {}, None  # They read the values.
+        self._planned_values.update(plan.values)
         self._context[Context.SIZES] = address_of(plan.sizes)
         self._is_filled, self._needs = False, (plan.arena_bytes, plan.scratch_bytes, 0)
         self._enter(self._code.entries[plan.frame], arguments)

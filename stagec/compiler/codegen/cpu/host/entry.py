@@ -177,10 +177,10 @@ class Entry:
             constants + self.table.add_constants(listed),
             sizes if has_table else constants,
         )
-        with b.loop(0, len(self._program.results)) as position:
-            tensor = tensors + (position + len(self._inputs)) * len(TensorWord)
-            tensor[TensorWord.KIND] = outputs[2 * position]
-            (tensor + TensorWord.SHAPE).store_pointer(shapes + outputs[2 * position + 1])
+        with b.loop(0, len(self._program.results)) as number:
+            tensor = tensors + (number + len(self._inputs)) * len(TensorWord)
+            tensor[TensorWord.KIND] = outputs[2 * number]
+            (tensor + TensorWord.SHAPE).store_pointer(shapes + outputs[2 * number + 1])
         for word, nbytes in needs.items():
             context[word] = nbytes if isinstance(nbytes, int) else sizes[self.table.word_of(nbytes)]
         context[Context.ARENA] = 0

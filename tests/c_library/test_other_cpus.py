@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import stagec
 from stagec import DType, Quantization, compilation, nn
 from stagec import functional as F
 from stagec.compiler.cache import exporting
@@ -13,6 +14,7 @@ from stagec.compiler.cache.layouts import pack_alike
 from stagec.runtime.target import named_target
 from tests.c_library.harness import build, failure_of, tool
 from tests.helpers import sample
+from tests.kernels.gguf_weights import in_blocks
 
 pytestmark = [pytest.mark.sweep, pytest.mark.any_host]
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="its cc must be for x86-64")
@@ -59,6 +61,15 @@ def test_weights_are_packed_as_the_target_reads_them(
     # Where a target lacks the instructions, it does not round the activations.
     tolerance = (0.02 if quantize is INT8 else 1e-5) * abs(expected).max()
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
+
+
+def test_an_artifact_keeps_its_gguf_blocks_for_another_cpu(tmp_path):
+    weights = {**WEIGHTS, "weight": in_blocks("Q4_0", 70, 128)}
+    compilation.compile(nn.Linear(128, 70), weights)(X).export(tmp_path / "model.stagec")
+    run = stagec.load(tmp_path / "model.stagec", weights)
+    found = np.array(tool(*command_for(run, tmp_path, "aarch64", "max")).split(), np.float32)
+    np.testing.assert_allclose(found, np.ravel(run(X)), rtol=0, atol=1e-4)
+    assert (tmp_path / "model.weights").stat().st_size < 70 * 128
 
 
 def test_a_layout_depends_on_the_instructions_for_dot_products():

@@ -3,6 +3,7 @@
 import itertools
 import re
 
+import numpy as np
 import pytest
 
 from examples import decoding, gpt2_model
@@ -97,6 +98,15 @@ def test_a_shared_library_survives_forks_and_leaves_nothing_behind(library, tmp_
     folder, program = library.weights.parent, tmp_path / "lifetimes"
     tool("cc", *STRICT, SANITIZED, f"-I{folder}", PROGRAMS / "lifetimes.c", "-ldl", "-o", program)
     assert tool(program, folder / "libmodel.so", library.weights) == ""
+
+
+@pytest.mark.sweep
+def test_closing_frees_the_outputs_whose_size_depends_on_the_data(tmp_path):
+    x = np.array([3, -1, 2, 3], np.float32)
+    x.tofile(tmp_path / "x")
+    compilation.compile(lambda x: F.unique_values(x[x > 0]))(x).export_c(tmp_path)
+    program = build(tmp_path, "run_once.c", SANITIZED)
+    assert tool(program, tmp_path / "model.weights", tmp_path / "x").split() == ["2", "3"]
 
 
 @pytest.mark.sweep

@@ -144,6 +144,25 @@ def test_each_thread_has_its_own_error(library):
     assert "threads" in library.error()
 
 
+def test_sizes_may_depend_on_the_data(tmp_path):
+    def shrink(x, count):
+        return x[x > F.mean(x)], F.sum(x), F.zeros([count])
+
+    run = compilation.compile(shrink)(TensorType("float32", ["n"]), TensorType("int64", []))
+    x, count = sample(1000), np.array(3)
+    with Library(run, tmp_path).open() as session:
+        held = CTensor.of(x)
+        with pytest.raises(Failed, match=r"a size is negative \(-3 is less than 0\)"):
+            session.run(held, np.array(-3))
+        for _ in range(12):
+            with pytest.raises(Failed, match=r"no memory|too large"):
+                session.run(held, np.array(2**58))
+            outputs, expected = session.run(held, count), run(x, count)
+            assert_same_bits([output.copy() for output in outputs], expected)
+            held, x = outputs[0], expected[0]
+        assert x.shape == (0,)
+
+
 @pytest.mark.sweep
 def test_a_program_may_have_no_inputs_or_no_outputs(tmp_path):
     def clear(buffer):

@@ -43,8 +43,8 @@ class Block:
             b.call_c("munmap", self.words.load_pointer(), self.words[1])
         self.words[0] = self.words[1] = 0
 
-    def holds(self, pointer: Ptr) -> Val:
-        offset = pointer.to_integer() - self.words[0]
+    def holds(self, address: Val) -> Val:
+        offset = address - self.words[0]
         return (offset >= 0) & (offset < self.words[1])
 
     def swap(self, other: Block) -> None:

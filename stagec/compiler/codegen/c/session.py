@@ -208,7 +208,9 @@ class Session:
         )
 
         def holds_input(position: Val, found: list[Val]) -> list[Val]:
-            return [found[0] | block.holds(CTensor.at(tensors, position).data)]
+            start = CTensor.at(tensors, position).data.to_integer()
+            has_elements = start < self._field(session, _Field.ENDS)[position]
+            return [found[0] | (has_elements & block.holds(start))]
 
         with b.when(b.fold(0, self._inputs, [b.constant(0, DType.bool)], holds_input)[0]):
             block.swap(spare)

@@ -39,7 +39,8 @@ def in_python(session: Session) -> Text:
 
 def in_c(program: Path) -> tuple[Text, float, float]:
     """The text, the milliseconds of `gpt2_open`, and those of the first run after it."""
-    command = [program, program.with_name("gpt2.weights"), str(TOKENS), ",".join(map(str, PROMPT))]
+    weights, prompt = program.with_name("gpt2.weights"), ",".join(map(str, PROMPT))
+    command = [str(program), str(weights), str(TOKENS), prompt]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     opening, prefill, rate = map(float, re.findall(r"[0-9]+\.[0-9]+", done.stderr))
     return Text(list(map(int, done.stdout.split(","))), rate), opening, prefill

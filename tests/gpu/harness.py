@@ -18,6 +18,7 @@ from tests.gpu.simulator import Simulator
 from tests.helpers import TOLERANCES, spec_of, widened
 
 GPU = Accelerator(0)
+_CLASSES = {"size_class": allocator.size_class, "reusable_class": allocator.reusable_class}
 
 
 def gpus_under_test(**options):
@@ -28,15 +29,15 @@ def gpus_under_test(**options):
 
 
 @contextmanager
-def simulated_gpus(count=2, assemble=True, **options):
+def simulated_gpus(count=2, assemble=True, exact=True, **options):
     """Yields new simulators, which are `Accelerator(0)` and so on. `options` are `Simulator`'s.
 
-    Allocations are not rounded up, so their ends are guarded. At the end, `ptxas` must accept all
-    the code that was loaded, unless `assemble` is false.
+    If `exact`, allocations are not rounded up, so their ends are guarded. At the end, `ptxas` must
+    accept all the code that was loaded, unless `assemble` is false.
     """
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         pytest.skip("the simulator runs on x86-64 Linux")
-    with _installed([Simulator(number, **options) for number in range(count)]) as gpus:
+    with _installed([Simulator(number, **options) for number in range(count)], exact) as gpus:
         yield gpus
     if assemble:
         for code in (code for gpu in gpus for code in gpu.loaded):
@@ -44,7 +45,7 @@ def simulated_gpus(count=2, assemble=True, **options):
 
 
 @contextmanager
-def _installed(gpus):
+def _installed(gpus, exact=True):
     clear_tables()  # Lazy ops would go on running on the GPUs of an earlier test.
 
     def open_driver(number):
@@ -52,10 +53,30 @@ def _installed(gpus):
             raise DeviceError(f"there is no GPU {number}: this machine has {len(gpus)}")
         return gpus[number]
 
-    with using_drivers(open_driver), mock.patch.object(allocator, "size_class", lambda size: size):
+    classes = dict.fromkeys(_CLASSES, lambda size: max(size, 1)) if exact else _CLASSES
+    with using_drivers(open_driver), mock.patch.multiple(allocator, **classes):
         yield gpus
         for gpu in gpus:
             gpu.synchronize()
+
+
+@contextmanager
+def freeing_at_once():
+    """Unmaps each block that is dropped meanwhile, as soon as another stream could have it.
+
+    That is after the work before its stream's event, so any later use of it is a fault.
+    """
+
+    def unmap(block):
+        stream, gpu = block.stream, block.stream.driver
+        if isinstance(gpu, Simulator) and not block.is_shared:
+            gpu.free_after(stream._event, block.address)
+        else:
+            keep(block)
+
+    keep = allocator.Block.__del__
+    with mock.patch.object(allocator.Block, "__del__", unmap):
+        yield
 
 
 def on_gpu(spec, device=GPU):

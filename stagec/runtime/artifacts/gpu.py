@@ -17,7 +17,7 @@ from stagec.runtime.cuda.executable import GpuCode, GpuExecutable
 from stagec.runtime.cuda.interface import DeviceCode
 from stagec.runtime.cuda.steps import HostProgram
 from stagec.runtime.executable import Executable
-from stagec.runtime.program import IndexCheck, Place, SizeCheck
+from stagec.runtime.program import IndexCheck, Place, ReadCheck, SizeCheck
 from stagec.runtime.records import Reader, to_json
 from stagec.runtime.target import GpuTarget
 
@@ -73,6 +73,8 @@ def _check_functions(common: Executable, host: HostProgram) -> None:
             if isinstance(step, steps.Call):
                 end = step.table_start + needs[step.function]["weight"]
                 used["weight"] = max(used["weight"], end)
+        if used.pop("block", 0) > program.blocks:
+            raise ArtifactError(f"function {number} uses a block that the program lacks")
         if used.pop("slot", 0) > len(frame.slots):
             raise ArtifactError(f"function {number} uses a slot that its frame lacks")
         needs.append(used)
@@ -86,7 +88,7 @@ def _check_functions(common: Executable, host: HostProgram) -> None:
 def _refers_within(
     step: steps.Step, common: Executable, host: HostProgram, needs: list[Counter[str]]
 ) -> bool:
-    checks, launches = common.linkage.checks, common.linkage.launches
+    program, checks, launches = common.program, common.linkage.checks, common.linkage.launches
 
     def is_check(number: int, kind: type) -> bool:
         return number < len(checks) and isinstance(checks[number], kind)
@@ -108,6 +110,14 @@ def _refers_within(
                 and needs[function]["parameter"] <= len(parameters)
                 and needs[function]["result"] <= len(results)
             )
+        case steps.ReadSize(dim=dim, check=check):
+            return dim in program.late_dims and is_check(check, ReadCheck)
+        case steps.SetSizes(dims=names, sizes=sizes):
+            return len(names) == len(sizes) and set(names) <= set(program.late_dims)
+        case steps.Allocate(block=block) | steps.Free(block=block):
+            return block < program.blocks
+        case steps.Move(target=target, source=source):
+            return max(target, source) < program.blocks
     return True
 
 

@@ -26,8 +26,8 @@ _NO_STREAM, ANY_STREAM = 0, -1
 #: What is left of a `Block`: its address, its bytes, its stream, and the one it was shared with.
 _Free: TypeAlias = tuple[int, int, TrackedStream, int]
 
-#: Each driver's free blocks, by size. Finalizers add to them, so there is no lock: each step is
-#: one atomic operation on a list.
+#: Each driver's free blocks, by size, which is negated for those of `allocate_reusable`. Finalizers
+#: add to them, so there is no lock: each step is one atomic operation on a list.
 _caches: dict[Driver, defaultdict[int, list[_Free]]] = {}
 
 
@@ -55,6 +55,10 @@ class Block:
     def keep_as_arena(self) -> None:
         """Once it is dropped, `idle_arena` finds it, with the contents that it has then."""
         self._free_list = _cache_of(self.stream.driver)[_ARENAS]
+
+    def keep_as_reusable(self) -> None:
+        """Once it is dropped, only `allocate_reusable` finds it."""
+        self._free_list = _cache_of(self.stream.driver)[-self.nbytes]
 
     def __del__(self) -> None:
         self._free_list.append((self.address, self.nbytes, self.stream, self._shared_with))
@@ -90,6 +94,25 @@ def allocate(stream: TrackedStream, nbytes: int, purpose: str) -> Block:
     )
 
 
+def reusable_class(nbytes: int) -> int:
+    """`nbytes`, rounded up to a power of two, so that sizes from data have few classes."""
+    return 1 << (max(nbytes, _SMALLEST_BLOCK) - 1).bit_length()
+
+
+def allocate_reusable(stream: TrackedStream, nbytes: int, purpose: str) -> Block:
+    """Like `allocate`, but apart from tensors, so that a run finds the blocks of the last one."""
+    size = reusable_class(nbytes)
+    if free := _take(_cache_of(stream.driver)[-size], stream):
+        block = Block(free[0], size, stream)
+    else:
+        try:
+            block = allocate(stream, size, purpose)
+        except OutOfMemoryError:
+            return allocate(stream, nbytes, purpose)
+    block.keep_as_reusable()
+    return block
+
+
 def idle_arena(stream: TrackedStream, nbytes: int) -> Block | None:
     """An arena of at least `nbytes` that an earlier run has left. Smaller ones are freed."""
     arenas = _cache_of(stream.driver)[_ARENAS]
@@ -105,7 +128,7 @@ def cached_bytes(driver: Driver) -> int:
     """The bytes that wait for reuse."""
     cache = _cache_of(driver)
     in_arenas = sum([size for _, size, _, _ in cache[_ARENAS]])
-    return in_arenas + sum(size * len(blocks) for size, blocks in list(cache.items()))
+    return in_arenas + sum(abs(size) * len(blocks) for size, blocks in list(cache.items()))
 
 
 def release_cache(driver: Driver) -> None:

@@ -17,6 +17,7 @@ from stagec.runtime.cuda.interface import (
     LEGACY_STREAM,
     UNKNOWN_CAPTURE,
     DeviceCode,
+    Grid,
     Handle,
     KernelCall,
     Properties,
@@ -377,9 +378,13 @@ class CudaDriver:
         edge.type = cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
         self._call(add, int(graph), earlier.getPtr(), later.getPtr(), edge.getPtr(), 1)
 
-    def update_graph(self, graph: Handle, position: int, arguments: tuple[int, ...]) -> None:
+    def update_graph(
+        self, graph: Handle, position: int, arguments: tuple[int, ...], grid: Grid | None = None
+    ) -> None:
         handle, description, parameters = graph.nodes[position]
         parameters.words[: len(arguments)] = arguments
+        if grid is not None:
+            description.gridDimX, description.gridDimY, description.gridDimZ = grid
         self._call(cuda.cuGraphExecKernelNodeSetParams, graph.executable, handle, description)
 
     def replay(self, graph: Handle, stream: int) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stagec.errors import DeviceError
+from stagec.ir.caching import computed_once
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, Accelerator
 from stagec.runtime.arrays.host import dense
@@ -21,10 +22,12 @@ from stagec.runtime.cuda.allocator import ANY_STREAM, Block
 from stagec.runtime.cuda.arrays import DeviceArray
 from stagec.runtime.cuda.devices import LoadedModule, driver_for
 from stagec.runtime.cuda.interface import DeviceCode, Driver
-from stagec.runtime.cuda.operations import Run, Timer, reason_to_wait
+from stagec.runtime.cuda.late_memory import LateMemory, blocks_of_results
+from stagec.runtime.cuda.operations import STAGING, Operation, Run, Timer, reason_to_wait
+from stagec.runtime.cuda.staging import StagingBuffer
 from stagec.runtime.cuda.steps import HostProgram
 from stagec.runtime.cuda.submission import Submission, refuse_in_capture, submit
-from stagec.runtime.cuda.unrolling import StagingBuffer, UnrolledProgram
+from stagec.runtime.cuda.unrolling import UnrolledProgram
 from stagec.runtime.executable import Executable
 from stagec.runtime.function import UnboundFunction
 from stagec.runtime.host_calls import host_references
@@ -73,6 +76,10 @@ class GpuExecutable(Executable):
     def target(self) -> GpuTarget:
         return self.gpu_code.target
 
+    @computed_once
+    def result_blocks(self) -> frozenset[int]:
+        return blocks_of_results(self.program, self.host)
+
     def adopt(self, packed: Packed) -> GpuInstance:
         return GpuInstance(self, packed)
 
@@ -99,8 +106,6 @@ class GpuInstance:
     ) -> list[DeviceArray]:
         """Queues the program and gives its results. Raises `DeviceError` if it cannot run there."""
         plan, parameters = function.plan_for(arrays), function.parameters
-        if recorder is not None:
-            recorder.values = plan.values
         driver = (self._weights or self._upload()).stream.driver
         device = self.executable.device.place
         if parameters.buffer_positions:
@@ -131,10 +136,12 @@ class GpuInstance:
             arguments += [result.address for result in results]
             try:
                 with self._lock:
-                    self._run(submission, plan, arguments, recorder)
+                    late = self._run(submission, plan, arguments, recorder)
             finally:
                 for buffer, copy in copied_buffers:
                     buffer.assign(submission, copy)
+        for position, result in late:
+            results.insert(position, result)
         return results
 
     def _run(
@@ -143,8 +150,11 @@ class GpuInstance:
         plan: Plan,
         arguments: Sequence[Any],
         recorder: Recorder | None,
-    ) -> None:
-        """Queues the operations. It waits for the GPU only where one of them must."""
+    ) -> Sequence[tuple[int, DeviceArray]]:
+        """Queues the operations, and gives the late results with their positions, in order.
+
+        It waits for the GPU only where an operation must.
+        """
         submission.keep(self._weights, self.executable.gpu_code)
         unrolled = self._unroll(submission, plan, arguments, checks_on_host=True)
         if not unrolled.staging.gather(arguments):
@@ -166,12 +176,38 @@ class GpuInstance:
         run = Run(submission, [*arguments, staged, arena.address], plan.values, checks, self.host)
         if recorder is not None:
             run.timer = Timer(submission, recorder)
-        run.perform(operations)
-        run.raise_failed_check()
+        late: Sequence[tuple[int, DeviceArray]] = ()
+        if self.executable.program.late_dims:
+            late = self._perform_late(run, operations)
+        else:
+            run.perform(operations)
+            run.raise_failed_check()
         if not submission.is_captured:
             arena.keep_as_arena()  # Its status words are still zero, so a later run can have it.
         if run.timer is not None:
             run.timer.report()
+        return late
+
+    def _perform_late(
+        self, run: Run, operations: Sequence[Operation]
+    ) -> list[tuple[int, DeviceArray]]:
+        """Performs a run that has late sizes, and so needs memory for its blocks."""
+        executable, program = self.executable, self.executable.program
+        # The blocks follow the results, and one more of them is for scratch memory.
+        first = len(run.arguments[:STAGING])
+        run.arguments[first:first] = [0] * (program.blocks + 1)
+        run.memory = LateMemory(run.submission, run.arguments, first, executable.result_blocks)
+        try:
+            run.perform(operations)
+            run.raise_failed_check()
+            results = []
+            for position, number in sorted(program.late_results.items()):
+                type, block = program.results[position], run.memory.result(number)
+                layout = block.address, tuple(map(run.size, type.shape)), type.dtype.dtype
+                results.append((position, DeviceArray(executable.device.place, block, *layout)))
+            return results
+        finally:
+            run.memory.close()
 
     def _unroll(
         self, submission: Submission, plan: Plan, arguments: Sequence[Any], checks_on_host: bool

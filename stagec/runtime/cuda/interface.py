@@ -20,6 +20,7 @@ UNKNOWN_CAPTURE = (
 
 #: A module, a function, an event or a graph. Only the driver that gave it knows what it is.
 Handle: TypeAlias = Any
+Grid: TypeAlias = tuple[int, int, int]
 
 
 class Status(enum.IntEnum):
@@ -57,7 +58,7 @@ class KernelCall(NamedTuple):
     """One launch. Each argument is a 64-bit word: an address, or a size."""
 
     function: Handle
-    grid: tuple[int, int, int]
+    grid: Grid
     block: tuple[int, int, int]
     #: The dynamic shared memory of each block.
     shared_bytes: int
@@ -131,8 +132,10 @@ class Driver(Hashable, Protocol):
     def create_graph(self, calls: Sequence[KernelCall]) -> Handle:
         """A graph that makes these calls, each after the one before it."""
 
-    def update_graph(self, graph: Handle, position: int, arguments: tuple[int, ...]) -> None:
-        """Gives one call other arguments, for the replays from now on."""
+    def update_graph(
+        self, graph: Handle, position: int, arguments: tuple[int, ...], grid: Grid | None = None
+    ) -> None:
+        """Gives one call other arguments, and perhaps another grid, for the replays from now on."""
 
     def replay(self, graph: Handle, stream: int) -> None: ...
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from stagec.ir import dims
 from stagec.runtime import records
 from stagec.runtime.records import Count
 from stagec.runtime.steps import Step
@@ -34,6 +35,12 @@ class DeviceKernel(Struct, frozen=True):
 
     launches: tuple[KernelLaunch, ...]
     scratch_bytes: records.Size
+
+    def late_dims(self) -> list[str]:
+        """The late dims that its launches depend on."""
+        named = dims.symbols(*(size for launch in self.launches for size in launch.grid))
+        taken = (name for launch in self.launches for name in launch.dims)
+        return [*filter(dims.is_late_name, {*named, *taken})]
 
 
 class HostProgram(Struct, frozen=True):

@@ -118,6 +118,11 @@ class Submission:
         self._kept.append(block)
         return block
 
+    def borrow(self, nbytes: int, purpose: str, is_reusable: bool) -> Block:
+        """A block that may be dropped before the end, after `eager_stream.record_event()`."""
+        take = allocator.allocate_reusable if is_reusable else allocator.allocate
+        return take(self.eager_stream, nbytes, purpose)
+
     def arena(self, nbytes: int) -> Block:
         """Working memory that all programs share. It begins with status words that are zero."""
         if arena := allocator.idle_arena(self.eager_stream, nbytes):
@@ -177,6 +182,9 @@ class CapturedSubmission(Submission):
         block = super().allocate(nbytes, purpose)
         block.share_with(ANY_STREAM)
         return block
+
+    def borrow(self, nbytes: int, purpose: str, is_reusable: bool) -> Block:
+        return self.allocate(nbytes, purpose)
 
     def arena(self, nbytes: int) -> Block:
         if self._pool.arena is None or self._pool.arena.nbytes < nbytes:

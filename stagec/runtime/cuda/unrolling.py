@@ -1,29 +1,34 @@
-"""Turns a program's steps into operations for one set of sizes, with every call inlined.
+"""Turns a program's steps into operations for one set of its arguments' sizes, with calls inlined.
 
 A run's arena holds, in this order: the status words, the entry's frame, the kernels' scratch
-memory, and the staging buffer for the arguments that come from the host.
+memory, and the staging buffer for the arguments that come from the host. What has a late size
+lies in a block instead, and one more block than the program has is for late scratch memory.
 """
 
 from __future__ import annotations
 
-import ctypes
-import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple, TypeAlias, cast
 
-import numpy as np
-
-from stagec.errors import OutOfMemoryError, StagecError, UnsupportedError
+from stagec.errors import OutOfMemoryError, StagecError
 from stagec.ir import dims
 from stagec.ir.dims import Size
-from stagec.ir.dtypes import DType
 from stagec.ir.limits import MAX_SIZE
 from stagec.runtime import steps
-from stagec.runtime.arrays.memory import ALIGNMENT, address_of, aligned
+from stagec.runtime.arrays.memory import ALIGNMENT, aligned
 from stagec.runtime.cuda.devices import LoadedModule
 from stagec.runtime.cuda.interface import KernelCall
+from stagec.runtime.cuda.late_operations import (
+    LateCheck,
+    LateKernel,
+    LatePart,
+    LateSequence,
+    SizeRead,
+)
+from stagec.runtime.cuda.launches import calls_of
 from stagec.runtime.cuda.operations import (
     ARENA,
     STAGING,
@@ -37,83 +42,15 @@ from stagec.runtime.cuda.operations import (
     Operation,
     SizedKernel,
 )
+from stagec.runtime.cuda.staging import IndexRange, StagingBuffer
 from stagec.runtime.cuda.steps import HostProgram
-from stagec.runtime.cuda.submission import Submission
 from stagec.runtime.executable import Executable
-from stagec.runtime.program import IndexCheck, Place, Plan, largest
+from stagec.runtime.program import IndexCheck, Place, Plan, ReadCheck, SizeCheck, largest
 
-_LARGEST_GRID = (2**31 - 1, 65535, 65535)
-#: Arrays up to this size, such as a token or a position, travel together in one copy.
-_SMALL_BYTES = 1024
+#: Fewer kernels in a row than this are queued with the late ones beside them.
+_FEWEST_APART = 8
 
-
-class IndexRange(NamedTuple):
-    """`size` values at `address`, which give indices when `shift` is added.
-
-    Each index, plus `wrap` if it is negative, must be from 0 to `highest`.
-    """
-
-    address: Address
-    dtype: DType
-    size: int
-    shift: int
-    wrap: int
-    highest: int
-
-
-class StagingBuffer:
-    """Fixed places on the GPU for the arguments of a call that are host arrays.
-
-    A CUDA graph thus needs no update for them, and the host can check the indices in small ones.
-    `sizes` has their bytes, by their positions among the arguments.
-    """
-
-    def __init__(self, sizes: Mapping[int, int]) -> None:
-        self.offsets: dict[int, int] = {}
-        self.nbytes = self.small_bytes = 0
-        self._small: list[tuple[int, slice]] = []
-        self._large: list[int] = []
-        for position, size in sorted(sizes.items(), key=lambda item: item[1]):
-            self.offsets[position] = start = self.nbytes
-            self.nbytes += aligned(size)
-            if size <= _SMALL_BYTES:
-                self._small.append((position, slice(start, start + size)))
-                self.small_bytes = self.nbytes
-            else:
-                self._large.append(position)
-        self._gathered = ctypes.create_string_buffer(self.small_bytes)
-        self._bytes = memoryview(self._gathered).cast("B")
-        self._checks: dict[IndexRange, tuple[Callable[..., Any], int, range, range]] = {}
-
-    def add_check(self, indices: IndexRange) -> None:
-        """Has `gather` check indices that lie in its small arrays."""
-        address, dtype, size, shift, wrap, highest = indices
-        read = struct.Struct(f"{size}{dtype.dtype.char}").unpack_from
-        # A sum that overflows its dtype is left to the GPU.
-        limits = np.iinfo(dtype.dtype.name)
-        allowed = range(max(-wrap, limits.min) - shift, min(highest, limits.max) - shift + 1)
-        # Counted from the end, an index may leave too little room for a slice.
-        too_near_end = range(highest - wrap + 1 - shift, -shift)
-        self._checks[indices] = read, address.offset, allowed, too_near_end
-
-    def gather(self, arguments: Sequence[Any]) -> bool:
-        """Gathers the small arrays. False if one may hold an index that is out of range."""
-        gathered = self._bytes
-        for position, place in self._small:
-            gathered[place] = arguments[position].tobytes()
-        for read, start, allowed, too_near_end in self._checks.values():
-            for value in read(gathered, start):
-                if value not in allowed or value in too_near_end:
-                    return False
-        return True
-
-    def upload(self, submission: Submission, address: int, arguments: Sequence[Any]) -> None:
-        """Uploads the gathered arrays, and the large ones."""
-        if self.small_bytes:
-            submission.upload(address, ctypes.addressof(self._gathered), self.small_bytes)
-        for position in self._large:
-            array = arguments[position]
-            submission.upload(address + self.offsets[position], address_of(array), array.nbytes)
+_Part: TypeAlias = Operation | SizedKernel | LatePart
 
 
 class _Scope(NamedTuple):
@@ -143,60 +80,88 @@ class UnrolledProgram:
         plan, host, program = self.plan, self.host, self.executable.program
         self._table, self._first_slots = plan.sizes.tolist(), program.first_slot_words()
         self._calls: dict[int, list[KernelCall]] = {}
+        checks = [x for x in self.executable.linkage.checks if isinstance(x, IndexCheck)]
+        limits = [size for check in checks for size in (check.extent, check.span)]
+        self._reported_dims = frozenset(dims.late_symbols(*limits) if program.late_dims else ())
 
         frame = Address(ARENA, ALIGNMENT)
+        needs = [kernel.scratch_bytes for kernel in host.kernels]
+        scratch_bytes = largest((size for size in needs if not dims.is_late(size)), plan.values)
         self._scratch = frame.plus(plan.arena_bytes)
-        scratch_bytes = largest((kernel.scratch_bytes for kernel in host.kernels), plan.values)
         #: Where the staging buffer begins in the arena.
-        self.staging_offset = self._scratch.offset + aligned(max(scratch_bytes, 1))
+        self.staging_offset = ALIGNMENT + plan.arena_bytes + aligned(max(scratch_bytes, 1))
         if (nbytes := self.staging_offset + self.staging.nbytes) > MAX_SIZE:
             raise OutOfMemoryError(f"a run would need {nbytes} bytes of working memory")
 
         staged, count = self.staging.offsets, len(host.is_buffer)
+        self._first_block = count + len(plan.results)
         arguments = [
             Address(STAGING, staged[position]) if position in staged else Address(position, 0)
-            for position in range(count + len(program.results))
+            for position in range(self._first_block)
         ]
-        entry = _Scope(len(host.functions) - 1, frame, 0, arguments[:count], arguments[count:])
+        results = arguments[count:]
+        for position, block in sorted(program.late_results.items()):
+            results.insert(position, Address(self._first_block + block, 0))
+        entry = _Scope(len(host.functions) - 1, frame, 0, arguments[:count], results)
         self.operations = self._sequence(host.functions[-1], entry)
 
+    # Stretches
+
     def _sequence(self, body: Sequence[steps.Step], scope: _Scope) -> list[Operation]:
-        """The operations of `body`. Consecutive kernels become one `KernelSequence`."""
+        """The operations of `body`. The kernels between any two others are queued together."""
         operations: list[Operation] = []
-        kernels: list[SizedKernel] = []
+        stretch: list[SizedKernel | LatePart] = []
         for part in self._inline(body, scope, set()):
-            if isinstance(part, SizedKernel):
-                kernels.append(part)
+            if isinstance(part, SizedKernel | LatePart):
+                stretch.append(part)
                 continue
-            operations += [KernelSequence(kernels), part] if kernels else [part]
-            kernels = []
+            operations += [*self._queued(stretch), part]
+            stretch = []
             if isinstance(part, FailedCheck):  # Later sizes may make no sense.
                 break
-        return [*operations, KernelSequence(kernels)] if kernels else operations
+        return [*operations, *self._queued(stretch)]
+
+    def _queued(self, stretch: Sequence[SizedKernel | LatePart]) -> Iterator[Operation]:
+        """A long row of kernels with known sizes is replayed with no work for each kernel."""
+        late: list[LatePart] = []
+        for is_sized, group in groupby(stretch, lambda part: isinstance(part, SizedKernel)):
+            row: list[Any] = [*group]
+            if not is_sized:
+                late += row
+            elif len(row) < min(_FEWEST_APART, len(stretch)):
+                late += [self._as_late(kernel) for kernel in row]
+            else:
+                yield from [LateSequence(late, self._reported_dims)] if late else []
+                yield KernelSequence(row)
+                late = []
+        if late:
+            yield LateSequence(late, self._reported_dims)
+
+    def _as_late(self, sized: SizedKernel) -> LateKernel:
+        _, operands, scratch, launch, may_fail, number = sized
+        kernel = self.host.kernels[number]
+        return LateKernel(kernel, self.module, operands, scratch, launch, may_fail)
+
+    # Steps
 
     def _inline(
         self, body: Sequence[steps.Step], scope: _Scope, checked: set[IndexRange]
-    ) -> Iterator[Operation | SizedKernel]:
-        at, scratch = partial(self._address, scope), self._scratch
+    ) -> Iterator[_Part]:
+        at, checks = partial(self._address, scope), self.executable.linkage.checks
         for step in body:
             match step:
                 case steps.RunKernel(kernel, places, launch, may_fail):
-                    if calls := self._calls_of(kernel):
-                        yield SizedKernel(calls, [*map(at, places)], scratch, launch, may_fail)
+                    yield from self._kernel(kernel, [*map(at, places)], launch, may_fail)
                 case steps.CheckIndices(kernel, place):
-                    if self._needs_kernel(self._range(step, at(step.origin)), checked):
-                        yield SizedKernel(self._calls_of(kernel), [at(place)], scratch, None, True)
+                    if self._needs_kernel(step, at(step.origin), checked):
+                        yield from self._kernel(kernel, [at(place)], None, True)
                 case steps.CheckSizes(number):
-                    check = self.executable.linkage.checks[number]
-                    try:
-                        check.enforce(self.plan.values, 0)
-                    except StagecError:
-                        yield FailedCheck(check)
+                    yield from self._check_sizes(cast(SizeCheck, checks[number]))
                 case steps.CallHost(number, places, launch):
                     yield HostCallback(number, [*map(at, places)], launch)
                 case steps.Copy(target, source, nbytes):
-                    if self._size(nbytes) > 0:
-                        yield Memcpy(at(target), at(source), self._size(nbytes))
+                    if not isinstance(count := self._size(nbytes), int) or count > 0:
+                        yield Memcpy(at(target), at(source), count)
                 case steps.Call(function, frame, table_start, parameters, results):
                     data = [*map(at, parameters)], [*map(at, results)]
                     callee = _Scope(function, at(frame), scope.table_start + table_start, *data)
@@ -207,52 +172,69 @@ class UnrolledProgram:
                 case steps.While(test, predicate, advance):
                     repeated = self._sequence(advance, scope)
                     yield Loop(self._sequence(test, scope), at(predicate), repeated)
+                case steps.ReadSize(dim, place, number):
+                    yield SizeRead(dim, at(place), cast(ReadCheck, checks[number]))
                 case _:
-                    raise UnsupportedError("a GPU cannot run sizes that depend on data")
+                    yield step
 
-    def _size(self, size: Size) -> int:
-        return size if isinstance(size, int) else dims.evaluate(size, self.plan.values)
+    def _size(self, size: Size) -> Size:
+        """A number, unless the size is late."""
+        if isinstance(size, int) or dims.is_late(size):
+            return size
+        return dims.evaluate(size, self.plan.values)
 
     def _address(self, scope: _Scope, place: Place) -> Address:
         if place.kind == "slot":
             base = scope.frame.plus(self._table[self._first_slots[scope.function] + place.number])
         elif place.kind == "weight":
             base = Address(None, self.weights[scope.table_start + place.number])
+        elif place.kind == "block":
+            base = Address(self._first_block + place.number, 0)
         else:
             base = (scope.parameters if place.kind == "parameter" else scope.results)[place.number]
         return base.plus(self._size(place.offset))
 
-    def _calls_of(self, kernel: int) -> list[KernelCall]:
-        """The launches of a kernel whose grids are not empty, with only the dims as arguments."""
-        if kernel not in self._calls:
-            self._calls[kernel] = calls = []
-            for launch in self.host.kernels[kernel].launches:
-                x, y, z = grid = [self._size(size) for size in launch.grid]
-                if min(grid) <= 0:
-                    continue
-                if any(size > most for size, most in zip(grid, _LARGEST_GRID, strict=True)):
-                    raise UnsupportedError(
-                        f"these sizes need a grid of {x} by {y} by {z} blocks, which is more "
-                        "than a GPU launches; split the work into several calls"
-                    )
-                sizes = tuple([self.plan.values[name] for name in launch.dims])
-                function = self.module.function(launch.symbol, launch.shared_bytes)
-                shape = (x, y, z), launch.block, launch.shared_bytes
-                calls.append(KernelCall(function, *shape, sizes, launch.overlaps))
-        return self._calls[kernel]
+    def _kernel(
+        self, number: int, operands: Sequence[Address], launch: int | None, may_fail: bool
+    ) -> Iterator[_Part]:
+        kernel, program = self.host.kernels[number], self.executable.program
+        if dims.is_late(kernel.scratch_bytes):
+            scratch = Address(self._first_block + program.blocks, 0)
+            yield steps.Allocate(program.blocks, kernel.scratch_bytes)
+            yield LateKernel(kernel, self.module, operands, scratch, launch, may_fail)
+            yield steps.Free(program.blocks)
+        elif program.late_dims and (kernel.late_dims() or _have_late_offset(*operands)):
+            yield LateKernel(kernel, self.module, operands, self._scratch, launch, may_fail)
+        else:
+            if number not in self._calls:
+                self._calls[number] = calls_of(kernel, self.module, self.plan.values)
+            if calls := self._calls[number]:
+                yield SizedKernel(calls, operands, self._scratch, launch, may_fail, number)
 
-    def _range(self, step: steps.CheckIndices, address: Address) -> IndexRange:
-        check = self.executable.linkage.checks[step.check]
-        assert isinstance(check, IndexCheck)
-        extent = self._size(check.extent)
-        wrap, highest = 0 if check.is_length else extent, extent - self._size(check.span)
-        size, shift = self._size(step.size), self._size(step.shift)
-        return IndexRange(address, step.dtype, size, shift, wrap, highest)
+    # Checks
 
-    def _needs_kernel(self, indices: IndexRange, checked: set[IndexRange]) -> bool:
+    def _check_sizes(self, check: SizeCheck) -> Iterator[_Part]:
+        if dims.is_late(check.check.left, check.check.right):
+            yield LateCheck(check)
+            return
+        try:
+            check.enforce(self.plan.values)
+        except StagecError:
+            yield FailedCheck(check)
+
+    def _needs_kernel(
+        self, step: steps.CheckIndices, origin: Address, checked: set[IndexRange]
+    ) -> bool:
         """False if the host can check the indices, or they are in `checked` and cannot change."""
-        (argument, offset), is_buffer = indices.address, self.host.is_buffer
-        if indices.size <= 0 or indices in checked:
+        check = cast(IndexCheck, self.executable.linkage.checks[step.check])
+        sizes = check.extent, check.span, step.size, step.shift, origin.offset
+        if dims.is_late(*sizes):
+            return True
+        extent, span, size, shift, offset = [dims.evaluate(x, self.plan.values) for x in sizes]
+        wrap = 0 if check.is_length else extent
+        indices = IndexRange(origin, step.dtype, size, shift, wrap, extent - span)
+        argument, is_buffer = origin.argument, self.host.is_buffer
+        if size <= 0 or indices in checked:
             return False
         if self.checks_on_host and argument == STAGING and offset < self.staging.small_bytes:
             self.staging.add_check(indices)
@@ -260,3 +242,7 @@ class UnrolledProgram:
         if argument is not None and 0 <= argument < len(is_buffer) and not is_buffer[argument]:
             checked.add(indices)  # Each layer of a model checks the same position.
         return True
+
+
+def _have_late_offset(*addresses: Address) -> bool:
+    return dims.is_late(*(address.offset for address in addresses))

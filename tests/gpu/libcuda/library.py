@@ -331,7 +331,9 @@ class Library:
     ):
         template, graph = self._get(executable, "executable")
         position = list(self._get(template, "graph")).index(node)
-        self.gpu.update_graph(graph, position, self._node_call(call).arguments)
+        new, first = self._node_call(call), self._get(template, "graph")[node]
+        assert (new.function, new.block) == (first.function, first.block)
+        self.gpu.update_graph(graph, position, new.arguments, new.grid)
 
     def cuGraphLaunch(self, executable: Word, stream: Word):
         self.gpu.replay(self._get(executable, "executable")[1], stream)

@@ -90,6 +90,15 @@ class Simulator:
         self.counts["free"] += 1
         _require(address in self._sizes, f"{address:#x} is freed, but is not allocated")
         self._run_all()
+        self._unmap(address)
+
+    def free_after(self, event, address):
+        """Like `free`, but it waits only for the event. No driver has this."""
+        if mark := self._open(event)[0]:
+            mark.stream.run(mark)
+        self._unmap(address)
+
+    def _unmap(self, address):
         self.allocated_bytes -= self._sizes.pop(address)
         address_space().free(address)
 
@@ -284,10 +293,11 @@ class Simulator:
         self.counts["create_graph"] += 1
         return _Handle([self._prepare(call) for call in calls], self)
 
-    def update_graph(self, graph, position, arguments):
+    def update_graph(self, graph, position, arguments, grid=None):
         self.counts["update_graph"] += 1
         nodes = self._open(graph)
-        nodes[position] = self._prepare(nodes[position][0]._replace(arguments=arguments))
+        call, _ = nodes[position]
+        nodes[position] = self._prepare(call._replace(arguments=arguments, grid=grid or call.grid))
 
     def replay(self, graph, stream=LEGACY_STREAM):
         _require(not self.is_capturing(stream), "a graph is launched on a stream that is capturing")

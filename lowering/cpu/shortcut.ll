@@ -42,6 +42,7 @@
 ; The memory of an argument.
 %range = type { i64, i64, i1 }  ; start, end, is_buffer
 
+@PyTuple_Type = external global %object
 @_Py_NoneStruct = external global %object
 @_Py_TrueStruct = external global %object
 
@@ -51,6 +52,7 @@ declare ptr @PyErr_Occurred()
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyEval_SaveThread()
 declare ptr @PyList_GetItem(ptr, i64)
+declare i64 @PyLong_AsLongLong(ptr)
 declare ptr @PyObject_CallNoArgs(ptr)
 declare ptr @PyTuple_GetItem(ptr, i64)
 declare ptr @PyTuple_New(i64)
@@ -59,6 +61,8 @@ declare i64 @PyTuple_Size(ptr)
 declare ptr @PyType_GenericAlloc(ptr, i64)
 declare void @Py_DecRef(ptr)  ; This and the next do nothing for null.
 declare void @Py_IncRef(ptr)
+declare void @free(ptr)
+declare ptr @memcpy(ptr, ptr, i64)
 declare void @qsort(ptr, i64, i64, ptr)
 
 ; A tuple of the results for a tuple of arguments. It is None if those do not fit, or if another
@@ -146,11 +150,19 @@ choose:
 result:
   %position = sub i64 %i, %input_count
   %maker = call ptr @PyList_GetItem(ptr %makers, i64 %position)
+  %is_late = call i1 @is_late(ptr %maker)
+  br i1 %is_late, label %put_off, label %make
+
+put_off:
+  call void @Py_IncRef(ptr @_Py_NoneStruct)
+  br label %keep
+
+make:
   %made = call ptr @make_result(ptr %maker, ptr %wrapper, ptr %tensor)
   br label %keep
 
 keep:
-  %object = phi ptr [%taken, %input], [%made, %result]
+  %object = phi ptr [%taken, %input], [@_Py_NoneStruct, %put_off], [%made, %make]
   %place = getelementptr ptr, ptr %held, i64 %i
   store ptr %object, ptr %place
   %is_missing = icmp eq ptr %object, null
@@ -158,10 +170,13 @@ keep:
 
 run:
   %has_run = call i1 @run(ptr %call, ptr %standing)
-  br i1 %has_run, label %finish, label %abandon
+  %results = getelementptr ptr, ptr %held, i64 %input_count
+  %outputs = getelementptr %tensor, ptr %tensors, i64 %input_count
+  %is_whole = call i1 @take_late_results(
+      i1 %has_run, ptr %makers, ptr %wrapper, ptr %outputs, ptr %results, i64 %result_count)
+  br i1 %is_whole, label %finish, label %abandon
 
 finish:
-  %results = getelementptr ptr, ptr %held, i64 %input_count
   %tuple = call ptr @tuple_of(ptr %results, i64 %result_count)
   call void @release(ptr %held, i64 %count)
   ret ptr %tuple
@@ -394,6 +409,71 @@ wrap:
   %wrapped = call ptr @wrap(ptr %array, ptr %class, ptr %wrapper)
   call void @Py_DecRef(ptr %array)
   ret ptr %wrapped
+}
+
+define internal i1 @is_late(ptr %maker) nounwind {
+  %type = call ptr @type_of(ptr %maker)
+  %is_tuple = icmp eq ptr %type, @PyTuple_Type
+  ret i1 %is_tuple
+}
+
+; Puts a copy of each late result in the place of its None, for as long as all has gone well. The
+; memory that the entry has handed out is freed in any case.
+define internal i1 @take_late_results(
+    i1 %has_run, ptr %makers, ptr %wrapper, ptr %outputs, ptr %results, i64 %count) nounwind {
+start:
+  br label %next
+
+next:
+  %i = phi i64 [0, %start], [%after, %check], [%after, %free]
+  %is_well = phi i1 [%has_run, %start], [%is_well, %check], [%is_copied, %free]
+  %after = add i64 %i, 1
+  %is_last = icmp eq i64 %i, %count
+  br i1 %is_last, label %done, label %check
+
+check:
+  %place = getelementptr ptr, ptr %results, i64 %i
+  %tensor = getelementptr %tensor, ptr %outputs, i64 %i
+  %field = getelementptr %tensor, ptr %tensor, i64 0, i32 3
+  %held = load ptr, ptr %place
+  %data = load ptr, ptr %field
+  %is_late = icmp eq ptr %held, @_Py_NoneStruct
+  %has_data = icmp ne ptr %data, null
+  %is_ours = and i1 %is_late, %has_data
+  br i1 %is_ours, label %take, label %next
+
+take:
+  br i1 %is_well, label %make, label %free
+
+make:
+  %maker = call ptr @PyList_GetItem(ptr %makers, i64 %i)
+  %dtype = call ptr @PyTuple_GetItem(ptr %maker, i64 0)
+  %result = call ptr @make_result(ptr %dtype, ptr %wrapper, ptr %tensor)
+  store ptr %result, ptr %place
+  call void @Py_DecRef(ptr %held)
+  %is_made = icmp ne ptr %result, null
+  br i1 %is_made, label %copy, label %free
+
+copy:
+  %number = call ptr @PyTuple_GetItem(ptr %maker, i64 1)
+  %item_size = call i64 @PyLong_AsLongLong(ptr %number)
+  %fields = load %tensor, ptr %tensor
+  %rank = extractvalue %tensor %fields, 1
+  %shape = extractvalue %tensor %fields, 2
+  %target = extractvalue %tensor %fields, 3
+  %bytes = call i64 @product(i64 %item_size, ptr %shape, i32 %rank)
+  call ptr @memcpy(ptr %target, ptr %data, i64 %bytes)
+  br label %free
+
+free:
+  %is_copied = phi i1 [false, %take], [false, %make], [true, %copy]
+  %word_before = getelementptr ptr, ptr %data, i64 -1
+  %block = load ptr, ptr %word_before
+  call void @free(ptr %block)
+  br label %next
+
+done:
+  ret i1 %is_well
 }
 
 ; A reference to a new array, or null. `maker` is a function that makes it, or its dtype.

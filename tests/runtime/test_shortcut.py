@@ -166,6 +166,21 @@ def test_another_nesting_or_static_value_is_refused(accumulate):
             accumulate(*arguments)
 
 
+def test_results_may_have_sizes_that_depend_on_data():
+    def select(x, i):
+        kept = x[x > 0]
+        return kept, -x, F.nonzero(x[:, 0] > 9)[0], kept[i]
+
+    run = warmed_up(compilation.compile(select)(X, np.array(0)), X, np.array(0))
+    with pytest.raises(OutOfRangeError):
+        run(X, np.array(16))
+    for x in (X, Y, np.abs(X)):
+        results = run(x, np.array(1))
+        for result, wanted in zip(results, (x[x > 0], -x, [], x[x > 0][1]), strict=True):
+            assert isinstance(result, Tensor)
+            np.testing.assert_array_equal(result, wanted)
+
+
 def test_calls_leave_no_reference_behind(subtract):
     tensor, wrong = Tensor(Y), X[:2]
     watched = [X, tensor, tensor._array, Tensor, X.dtype]

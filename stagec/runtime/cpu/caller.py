@@ -84,7 +84,8 @@ class Caller(Workspace):
         self._shape_words = [word_of(position, TensorWord.SHAPE) for position in outputs]
         self._data_words = [word_of(position, TensorWord.DATA) for position in outputs]
         #: For each result: its dtype if NumPy can simply make it, or else a function that does.
-        self.makers: list[np.dtype[Any] | Callable[[], Array]] = []
+        #: For a late one it has a tuple of the dtype and the bytes of an element.
+        self.makers: list[Any] = []
         self._shapes: list[list[int]] = []
 
     def addresses(self) -> tuple[int, int, int]:
@@ -101,8 +102,7 @@ class Caller(Workspace):
         else:
             self.end()
         results = [
-            np.empty(shape, maker) if isinstance(maker, np.dtype) else maker()
-            for shape, maker in zip(self._shapes, self.makers, strict=True)
+            _make(shape, maker) for shape, maker in zip(self._shapes, self.makers, strict=True)
         ]
         for word, result in zip(self._data_words, results, strict=True):
             self._tensors[word] = address_of(result)
@@ -131,8 +131,11 @@ class Caller(Workspace):
         self.makers.clear()
         self._shapes, total = [], 0
         for position, type in enumerate(self._program.results):
-            is_late = position in self._program.late_results
-            shape = [0] if is_late else self._shape_of(position)
+            if position in self._program.late_results:
+                self.makers.append((type.dtype.dtype, type.dtype.itemsize))
+                self._shapes.append([])
+                continue
+            shape = self._shape_of(position)
             total += (nbytes := math.prod(shape) * type.dtype.itemsize)
             if 0 < nbytes < FEWEST_ALIGNED_BYTES:
                 self.makers.append(type.dtype.dtype)
@@ -171,6 +174,14 @@ class Caller(Workspace):
             for word in words.values():
                 if data := tensors[word]:
                     _free(ctypes.c_void_p.from_address(data - _WORD).value)
+
+
+def _make(shape: list[int], maker: Any) -> Array:
+    """A new result, or a stand-in for a late one."""
+    if isinstance(maker, tuple):
+        return np.empty(0)
+    result: Array = np.empty(shape, maker) if isinstance(maker, np.dtype) else maker()
+    return result
 
 
 def _with_room(nbytes: int, make: Callable[[], Array]) -> Array:

@@ -77,7 +77,7 @@ class CpuInstance:
             parameters.check_buffers(arrays)
         inputs = [dense(array) for array in arrays]
         try:
-            return self.run(inputs, recorder)
+            return self._run_for(function, inputs, recorder)
         finally:
             for position in parameters.buffer_positions:
                 if inputs[position] is not arrays[position]:
@@ -85,10 +85,16 @@ class CpuInstance:
 
     def shortcut(self, function: UnboundFunction, wrapper: Wrapper | None) -> Shortcut | None:
         """The fast path, if the program can have one, and has been called often enough."""
-        if self._calls < calls_before_a_shortcut() or self._program.late_results:
+        if self._calls < calls_before_a_shortcut():
             return None
         types, result_count = function.parameters.types, len(self._program.results)
         return make_shortcut(types, result_count, wrapper, self._new_caller)
+
+    def _run_for(
+        self, function: UnboundFunction, arrays: Sequence[Array], recorder: Recorder | None
+    ) -> list[Array]:
+        """The programs of older formats override this, since they need `function` for a layout."""
+        return self.run(arrays, recorder)
 
     def run(self, arrays: Sequence[Array], recorder: Recorder | None = None) -> list[Array]:
         """Runs the program on a contiguous, aligned array for each parameter."""

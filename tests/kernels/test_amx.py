@@ -53,7 +53,7 @@ def test_operands_of_any_size_are_exact(unit):
 
 @pytest.mark.parametrize("channels", [12, pytest.param(400, marks=pytest.mark.sweep)])
 def test_windows_are_padded_with_their_zero_point(unit, channels):
-    x, w = extremes("uint8", 41, channels), extremes("int8", 3 * channels, 20)
+    x, w = extremes("uint8", 41, channels), extremes("int8", 3 * channels, 70)
 
     def convolve(x, zero):
         padded = emit(ops.Pad((2, 0), (1, 0)), x, zero)
@@ -95,7 +95,7 @@ def test_the_cut_into_tasks_changes_no_bit(unit, monkeypatch):
 
 def test_reads_stay_in_bounds_whatever_others_left_in_the_unit(unit, monkeypatch):
     monkeypatch.setattr(driver, "check_input", lambda _: None)
-    x, panels = extremes("uint8", 5, 72), extremes("int8", 2, 18, 128)
+    x, panels = extremes("uint8", 5, 264), extremes("int8", 2, 66, 128)
     op = ops.DotMatMul(64, "vpdpbusd")
     types = TensorType("uint8", x.shape), TensorType("int8", panels.shape)
     run = Compiled(lambda x, y: emit(op, x, y), *types)

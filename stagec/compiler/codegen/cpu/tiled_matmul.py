@@ -96,7 +96,8 @@ class TiledMatMul(ProductShape):
             return Tiling(kernel.target, self.rows, dtype, dtype, panel_width(kernel.target, dtype))
         row = int(self.right.shape[-1])
         if isinstance(op, ops.DotMatMul):
-            return dot_tiling(kernel, self.rows, op.instruction, row // op.dot.terms)
+            terms, size = op.dot.terms, dims.product([self.rows, self.depth, self.columns])
+            return dot_tiling(kernel, self.rows, op.instruction, row // terms, size // terms)
         return Tiling(kernel.target, self.rows, dtype, self.right.dtype, row)
 
     def _most_depth(self) -> int:

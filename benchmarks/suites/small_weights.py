@@ -18,7 +18,7 @@ from benchmarks.workloads.decoding import DECODE, DECODE_STEPS, PREFILL
 from examples.decoding import builtin_attention
 from stagec import DType, Quantization, compilation, nn
 from stagec.compiler.passes.dots import instruction_for
-from stagec.runtime.target import host_target
+from stagec.runtime.target import enabled_features, host_target
 
 _MODEL, _BASELINE = "GPT-2", "float32"
 _DECODE_SPEED_UPS = {"bfloat16": 1.7, "float16": 1.7, "int8": 2.8, "int4": 4}
@@ -31,6 +31,7 @@ _ROWS, _DEPTH, _COLUMNS = 512, 768, 3072
 _MATMUL = f"matmul {_ROWS}x{_DEPTH}x{_COLUMNS}"
 #: How much faster than float32 rounded activations should be, by the instruction that takes them.
 _ROUNDED_SPEED_UPS = {"pmaddwd": 1.3, "vpdpbusd": 2.5, "vdpbf16ps": 1.6}
+_AMX_SPEED_UPS = {"vpdpbusd": 5.0, "vdpbf16ps": 3.0}
 
 
 _contender = cache(partial(decoding.contender, gpt2.on_stagec, builtin_attention))
@@ -69,7 +70,9 @@ def _rounded_costs() -> list[Cost]:
     costs = []
     for name, request in _ROUNDED.items():
         dtype = DType.bfloat16 if request.format == "bfloat16" else DType.int8
-        gain = _ROUNDED_SPEED_UPS.get(instruction_for(host_target(), dtype, dtype) or "")
+        has_amx = "amx-tile" in enabled_features(host_target().features)
+        gains = _AMX_SPEED_UPS if has_amx else _ROUNDED_SPEED_UPS
+        gain = gains.get(instruction_for(host_target(), dtype, dtype) or "")
         costs.append(Cost(name, 1 / gain if gain else _PREFILL_COST, _BASELINE))
     return costs
 

@@ -15,7 +15,6 @@ import numpy as np
 
 from stagec.compiler.codegen.cpu import dots as generator
 from stagec.compiler.passes import dots as choice
-from stagec.ir.dtypes import DType
 from stagec.runtime import target as targets
 from stagec.runtime.cpu import machine_code
 from stagec.support import config
@@ -138,15 +137,19 @@ def _operand(code, registers):
     return length + size, registers[base | ~code[1] >> 2 & 8] + displacement, index
 
 
-def _instruction_for(_target, left, right):
-    if left is right is DType.bfloat16:
-        return "vdpbf16ps"
-    return "vpdpbusd" if {left, right} <= {DType.int8, DType.uint8} else None
+def _instruction_for(target, left, right, choose=choice.instruction_for):
+    """A CPU with AMX has the dot products of AVX-512 too. LLVM must not hear of those."""
+    if FEATURES in getattr(target, "features", ""):
+        target = replace(target, features="+avx512vnni,+avx512bf16")
+    return choose(target, left, right)
 
 
 @contextmanager
 def with_amx():
-    """Makes this CPU one with AMX, and gives the `Unit`. In the end that must be released."""
+    """Makes this CPU one with AMX, and gives the `Unit`. In the end that must be released.
+
+    Programs must run on one thread, since the pool's workers block all signals.
+    """
     host = targets.detected_target()
     unit = Unit("amx-tile" not in targets.enabled_features(host.features))
     if not unit.is_emulated:
@@ -162,7 +165,7 @@ def with_amx():
             mock.patch.object(targets, "detected_target", lambda: target),
             mock.patch.object(machine_code, "detected_target", lambda: target),
             mock.patch.object(config, "get_cpu_level", lambda: None),
-            mock.patch.object(config, "threads_for_a_run", lambda: 1),  # Workers block signals.
+            mock.patch.object(config, "threads_for_a_run", lambda: 1),
             mock.patch.object(choice, "instruction_for", _instruction_for),
             mock.patch.object(generator, "add_products", emulated_dots.add_products),
         ):

@@ -116,7 +116,7 @@ class IntegerWinogradConv(Packed):
     mnemonic = "integer_winograd_conv"
     filters: int
     #: With more, the sum of two products of transforms might not fit 32 bits.
-    most_channels: ClassVar[int] = DType.int32.highest // (6 * (2 * 255) * (3 * 128))
+    most_channels: ClassVar[int] = int(DType.int32.highest) // (6 * (2 * 255) * (3 * 128))
 
     def infer(self, rules: Rules, x: TensorType, taps: TensorType) -> TensorType:
         check_rank(x, 4, "the input")

@@ -84,8 +84,8 @@ class _IntegerWinograd(Winograd):
             with b.loop(0, size, self.lanes) as i:
                 places = [first + i + tap * count * size for tap in range(_TAPS)]
                 taps = [place.load(self.lanes).to(DType.int16) for place in places]
-                for plane, vector in enumerate(along_both_axes(_filter_line, taps)):
-                    (transforms + i + plane * stride).store(vector)
+                for number, vector in enumerate(along_both_axes(_filter_line, taps)):
+                    (transforms + i + number * stride).store(vector)
             columns = Span(count * width, panel * width, panel * width + width)
             with b.loop(0, PLANES) as plane:
                 transformed = Matrix(transforms + plane * stride, b.index(0))

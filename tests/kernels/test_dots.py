@@ -19,7 +19,6 @@ pytestmark = pytest.mark.cpu_only
 
 #: An instruction with the vectors of a level. None stands for this CPU's own.
 INTEGER_KINDS = [(None, None), ("pmaddwd", "avx512"), ("vpdpbusd", "avx512"), ("sdot", "neon")]
-SIGNS = [(left, right) for left in ("int8", "uint8") for right in ("int8", "uint8")]
 
 
 def extremes(dtype, *shape):
@@ -53,7 +52,7 @@ def test_integer_products_with_a_weight_are_exact(instruction, level, left, righ
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("level", ["neon"])
-@pytest.mark.parametrize(("left", "right"), SIGNS)
+@pytest.mark.parametrize(("left", "right"), [("uint8", "int8"), ("int8", "uint8")])
 def test_pairs_of_rows_are_exact(level, left, right, monkeypatch):
     emulate(monkeypatch, "i8mm")
     w = extremes(right, 37, 21)

@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from stagec.errors import InvalidTypeError
+from stagec.graph.core.conversion import Emission
 from stagec.graph.core.program import Program
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
-from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, as_list
+from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, as_list, as_refusal
 from stagec.graph.views import Node, Value
+from stagec.ir.scopes import check_scope
 
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
@@ -33,7 +35,14 @@ def editing(graph: ModelGraph, action: str) -> Iterator[Store]:
     with program.guard.changing(action, is_edit=True), program.journal.transaction():
         program.guard.check_not_finalized(action)
         yield graph._store
+        _check_late_sizes(graph._store)
         program.drop_unused_snapshots()
+
+
+def _check_late_sizes(store: Store) -> None:
+    if store.size_makers:
+        with as_refusal("a size that depends on data would be missing"):
+            check_scope(Emission(store, is_deep=False).graph)
 
 
 def record_of(node: Node) -> NodeRecord:

@@ -8,7 +8,7 @@ the sizes of the graph that launches it. The dims of the entry's arguments are k
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from stagec.errors import InvalidValueError
 from stagec.ir import dims
@@ -40,9 +40,14 @@ def made_in(graph: Graph) -> list[Dim]:
     return [size for node in graph.nodes for size in node.op.made_sizes]
 
 
+def own_sizes(graph: Graph) -> list[Dim]:
+    """The late sizes that `graph` takes or makes."""
+    return [*graph.size_parameters, *made_in(graph)]
+
+
 def has_late_sizes(entry: Graph) -> bool:
     """Whether any graph of a program has a late size."""
-    return any(map(_own_sizes, entry.reachable()))
+    return any(map(own_sizes, entry.reachable()))
 
 
 def outer_sizes(graph: Graph) -> list[Dim]:
@@ -62,10 +67,11 @@ def check_scopes(entry: Graph) -> None:
     kernels = {node.op.body for node in entry.all_nodes() if isinstance(node.op, Kernel)}
     for graph in entry.reachable():
         if graph not in kernels:
-            _check_graph(graph)
+            check_scope(graph)
 
 
-def _check_graph(graph: Graph) -> None:
+def check_scope(graph: Graph) -> None:
+    """The same for one graph, which is not that of a kernel."""
     known: dict[str, Atom] = {}
 
     def define(sizes: Iterable[Dim], node: Node | None = None) -> None:
@@ -121,16 +127,16 @@ class Renaming(dict[str, Size]):
 
     def graph(self, old: Graph, callees: Mapping[Graph, Graph] | None = None) -> Graph:
         """A copy of `old` with the new names. Its `callees` may be replaced."""
+        new = self.opened(old, callees)
+        new.size_parameters = tuple(dims.late_dims(*self.sizes(old.size_parameters)))
+        return new
+
+    def opened(self, old: Graph, callees: Mapping[Graph, Graph] | None = None) -> Graph:
+        """The same without size parameters, since sizes of the caller have taken their places."""
         new = Graph(old.name, [self.type(value.type) for value in old.parameters])
-        new.size_parameters = tuple([self._symbol(size) for size in old.size_parameters])
         new.results = self.inline(new, old, new.parameters, callees)
         new.size_results = self.sizes(old.size_results)
         return new
-
-    def _symbol(self, size: Dim) -> Dim:
-        renamed = self.size(size)
-        assert isinstance(renamed, Dim)
-        return renamed
 
     def inline(
         self,
@@ -153,15 +159,18 @@ class Renaming(dict[str, Size]):
         return tuple(values[value] for value in body.results)
 
 
+def free_numbers(taken: Collection[Size]) -> Iterator[int]:
+    """The numbers of all the late sizes but those that are `taken`."""
+    names = dims.symbols(*taken)
+    return (number for number in itertools.count() if dims.late_dim(number).name not in names)
+
+
 def opened(graph: Graph, sizes: Sequence[Size], numbers: Iterator[int]) -> Graph:
     """A copy of `graph` that names the caller's `sizes`, and has new `numbers` for its own."""
-    if not _own_sizes(graph):
+    if not own_sizes(graph):
         return graph
     renaming = Renaming().pass_in(graph.size_parameters, sizes).number(made_in(graph), numbers)
-    new = Graph(graph.name, [renaming.type(value.type) for value in graph.parameters])
-    new.results = renaming.inline(new, graph, new.parameters)
-    new.size_results = renaming.sizes(graph.size_results)
-    return new
+    return renaming.opened(graph)
 
 
 def closed(graphs: Sequence[Graph], carried: Sequence[Dim] = ()) -> tuple[list[Graph], list[Dim]]:
@@ -172,27 +181,24 @@ def closed(graphs: Sequence[Graph], carried: Sequence[Dim] = ()) -> tuple[list[G
     """
     named = dims.late_dims(*(size for graph in graphs for size in outer_sizes(graph)))
     outer = [size for size in named if size not in carried]
-    taking = [_taking(graph, (*carried, *outer)) if carried or outer else graph for graph in graphs]
-    return list(map(renumbered, taking)), outer
+    sizes = *carried, *outer
+    return [renumbered(taking(graph, sizes) if sizes else graph) for graph in graphs], outer
 
 
-def _taking(graph: Graph, sizes: tuple[Dim, ...]) -> Graph:
+def taking(graph: Graph, sizes: Sequence[Dim]) -> Graph:
+    """The same nodes, in a graph that takes these `sizes` under the names that they have."""
     new = graph.with_parameters()
     new.parameters, new.nodes, new.results = graph.parameters, graph.nodes, graph.results
-    new.size_parameters = sizes
+    new.size_parameters = tuple(sizes)
     return new
 
 
 def renumbered(graph: Graph, first: int = 0, callees: Mapping[Graph, Graph] | None = None) -> Graph:
     """`graph` with its late sizes counted from `first`, so that equal graphs get equal digests."""
-    renaming = Renaming().number(_own_sizes(graph), itertools.count(first))
+    renaming = Renaming().number(own_sizes(graph), itertools.count(first))
     if all(size == name for name, size in renaming.items()):
         return graph if callees is None else graph.with_callees(callees)
     return renaming.graph(graph, callees)
-
-
-def _own_sizes(graph: Graph) -> list[Dim]:
-    return [*graph.size_parameters, *made_in(graph)]
 
 
 def renumber_sizes(entry: Graph) -> Graph:
@@ -213,6 +219,6 @@ def separate_sizes(entry: Graph) -> Graph:
     for graph in entry.reachable():
         if graph.digest not in firsts:
             firsts[graph.digest] = count
-            count += len(_own_sizes(graph))
+            count += len(own_sizes(graph))
         successors[graph] = renumbered(graph, firsts[graph.digest], successors)
     return successors[entry]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
+from stagec.ir.dims import Size, is_late
 from stagec.ir.dtypes import DType
 from stagec.ir.types import ShapedType
 
@@ -18,9 +19,16 @@ def elem_type_of(dtype: DType) -> int:
 
 
 def value_info(name: str, type: ShapedType) -> ValueInfoProto:
-    """The declaration of a value. A named dim keeps its name, and a derived one has its formula."""
-    shape = [size if isinstance(size, int) else size.name or str(size) for size in type.shape]
+    """The declaration of a value. A named dim keeps its name, and a derived one has its formula.
+
+    A late size has no name, since it may have another value in each turn of a loop.
+    """
+    shape = [None if is_late(size) else _spelled(size) for size in type.shape]
     return helper.make_tensor_value_info(name, elem_type_of(type.dtype), shape)
+
+
+def _spelled(size: Size) -> int | str:
+    return size if isinstance(size, int) else size.name or str(size)
 
 
 def tensor_proto(type: ShapedType, **fields: object) -> TensorProto:

@@ -168,7 +168,7 @@ class Reader:
         match data:
             case ["dim", str(name), int(low), int() | None as high]:
                 self.dim_names.add(name)
-                return Dim(name, low, high)
+                return dims.symbol(name, dims.checked_bounds(name, low, high))
             case ["part", int(number)] if 0 <= number < len(parts):
                 return parts[number]
             case ["+", *terms] if terms:

@@ -6,6 +6,7 @@ Each takes a float32 matrix of 3 columns, and an int64 vector with a count for e
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 import stagec
 from stagec import Dim, TensorType, compilation
@@ -163,6 +164,12 @@ PROGRAMS = [
     *(nonzero, unique, masks, masked_writes, arithmetic, repeat, ranges, slices, shapes),
     *(branches, loops, bodies, closures, batches),
 ]
+
+
+def quick_for(*quick):
+    """Parametrizes a test by `program`. All but the `quick` ones are left to the sweep."""
+    marks = {program: () if program in quick else pytest.mark.sweep for program in PROGRAMS}
+    return pytest.mark.parametrize("program", [pytest.param(p, marks=marks[p]) for p in PROGRAMS])
 
 
 def staged(program, **options):

@@ -8,15 +8,10 @@ from stagec import Tensor, compilation
 from stagec.ir.scopes import check_scopes
 from tests.reference import interpret
 from tests.sizes import programs
-from tests.sizes.programs import NUMPY, PROGRAMS, STAGEC, check, staged
+from tests.sizes.programs import NUMPY, PROGRAMS, STAGEC, check, quick_for, staged
 
 each_program = pytest.mark.parametrize("program", PROGRAMS)
 WITHOUT_BODIES = type(STAGEC)(**vars(STAGEC) | {"shared": NUMPY.shared})
-
-
-def quick_for(*quick):
-    marks = {program: () if program in quick else pytest.mark.sweep for program in PROGRAMS}
-    return pytest.mark.parametrize("program", [pytest.param(p, marks=marks[p]) for p in PROGRAMS])
 
 
 @each_program

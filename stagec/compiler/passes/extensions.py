@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from stagec.errors import InvalidValueError, StagecError, UnsupportedError
@@ -10,6 +10,7 @@ from stagec.ir import ops
 from stagec.ir.families import WAYS, Way
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.rules import Rules
+from stagec.ir.scopes import free_numbers, opened, outer_sizes, own_sizes
 from stagec.runtime.target import GpuTarget, Target
 
 #: How deep expansions may apply ops that expand in turn.
@@ -31,11 +32,12 @@ def _implement(entry: Graph, target: Target, depth: int, site: Node | None) -> G
     for old in entry.reachable():
         new = successors[old] = old.empty_copy()
         values = dict(zip(old.parameters, new.parameters, strict=True))
+        numbers = free_numbers([*own_sizes(old), *outer_sizes(old)])
         for node in old.nodes:
             inputs, location = [values[value] for value in node.inputs], (site or node).location
             copy = node.repeated(node.op.with_graphs(successors), inputs, location)
             try:
-                outputs = _add(new, copy, target, depth)
+                outputs = _add(new, copy, target, depth, numbers)
             except StagecError as error:
                 error.location = location or error.location
                 raise
@@ -44,7 +46,9 @@ def _implement(entry: Graph, target: Target, depth: int, site: Node | None) -> G
     return successors[entry]
 
 
-def _add(graph: Graph, node: Node, target: Target, depth: int) -> Sequence[Value]:
+def _add(
+    graph: Graph, node: Node, target: Target, depth: int, numbers: Iterator[int]
+) -> Sequence[Value]:
     op = node.op
     if not isinstance(op, ops.Extension):
         graph.nodes.append(node)
@@ -60,7 +64,8 @@ def _add(graph: Graph, node: Node, target: Target, depth: int) -> Sequence[Value
         raise InvalidValueError(f"the expansion of {op.family!r} never stops applying ops")
     else:
         expansion = op.definition.expansion([value.type for value in node.inputs])
-        outputs = graph.inline(_implement(expansion, target, depth + 1, node), node.inputs)
+        expansion = opened(_implement(expansion, target, depth + 1, node), (), numbers)
+        outputs = graph.inline(expansion, node.inputs)
     rules, pairs = Rules(), list(zip(outputs, node.outputs, strict=True))
     for output, inferred in pairs:
         rules.same_shape(output.shape, inferred.shape, f"{op.family!r} infers another shape")

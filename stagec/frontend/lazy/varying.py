@@ -17,6 +17,7 @@ from stagec.ir.dims import Dim, Shape, Size, by_form
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Graph
 from stagec.ir.op import SHAPE, SIZE, Op
+from stagec.ir.ops import Slice
 from stagec.ir.types import TensorType
 
 
@@ -62,6 +63,8 @@ def _op_with(names: Mapping[Any, Dim], op: Op) -> Op:
     for name, kind in _size_fields(type(op)):
         value = getattr(op, name)
         changed[name] = _shape_with(names, value) if kind == SHAPE else names.get(value, value)
+    if isinstance(op, Slice):  # Only a reversed one has a start here, which is its last element.
+        changed["starts"] = tuple([names.get(start + 1, start + 1) - 1 for start in op.starts])
     return op.replace(**changed) if changed else op
 
 

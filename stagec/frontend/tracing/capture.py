@@ -5,7 +5,6 @@ Tensors are built on this module, so it knows them only as objects.
 
 from __future__ import annotations
 
-import itertools
 import math
 import weakref
 from collections import Counter
@@ -24,7 +23,7 @@ from stagec.ir.dtypes import Array
 from stagec.ir.graph import Graph, Value
 from stagec.ir.limits import check_nesting
 from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, DimValue, Weight
-from stagec.ir.scopes import closed
+from stagec.ir.scopes import closed, free_numbers
 from stagec.ir.types import BufferType, DeviceRef, TensorType
 from stagec.runtime.arrays.host import dense
 from stagec.runtime.arrays.memory import allocating
@@ -47,7 +46,7 @@ class Capture:
         self.root = Scope(name, self, None, sizes.keys())
         #: The scope that each late size was made in. No two have the same name while tracing.
         self.late_sizes: dict[str, Scope] = {}
-        self.numbers = (n for n in itertools.count() if dims.late_dim(n).name not in sizes)
+        self.numbers = free_numbers(sizes.values())
         self.unnamed_weights: dict[str, Array] = {}
         #: The full names of the weights that the layers were made without.
         self.omitted_weights: set[str] = set()

@@ -137,7 +137,8 @@ def read_size(scalar: Tensor, reason: str = "a size is negative", most: float = 
     value = read(scalar, scope)
     known = as_sum(value)
     low, high = dims.bounds(known.offset)
-    if not known.factors and low >= 0 and high <= min(most, scalar.dtype.highest):
+    fits = scalar.dtype.bits == 64 or high <= scalar.dtype.highest
+    if not known.factors and low >= 0 and high <= most and fits:
         return known.offset
     key = identity(value), most
     if key not in scope.read_sizes:

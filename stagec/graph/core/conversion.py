@@ -193,7 +193,8 @@ class Emission:
         return location
 
     def _emit(self, store: Store) -> ir.Graph:
-        graph = ir.Graph(store.name)
+        graph = store.key.with_parameters()
+        graph.name = store.name
         values = {n.outputs[0]: graph.add_parameter(n.outputs[0].type) for n in store.inputs}
 
         def read(record: ValueRecord, type: ShapedType | None, at: Location | None) -> ir.Value:

@@ -21,6 +21,7 @@ from stagec.graph.core.conversion import Emission, Namer, current_ops, load, rea
 from stagec.graph.core.kv_buffers import KVCache
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.core.transactions import Guard, Journal
+from stagec.graph.errors import FailedPreconditionError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array
@@ -187,6 +188,12 @@ class Program:
         root, graph = root or self.entry, self._module.entry
         if not root.is_entry:
             graph = Emission(root).graph
+            if graph.size_parameters:
+                raise FailedPreconditionError(
+                    f"the body {root.name!r} takes sizes that depend on its caller's data, so it "
+                    "cannot stand alone; use the whole model"
+                )
+            graph.size_results = ()
         elif self.journal.revision:
             graph = self.emission().graph
         signature = self._signature

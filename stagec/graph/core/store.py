@@ -13,7 +13,9 @@ from stagec.errors import Location
 from stagec.graph.core.names import free_name
 from stagec.graph.core.order import Order, Ranked, by_rank
 from stagec.graph.opcodes import OpCode
+from stagec.ir import dims
 from stagec.ir import graph as ir
+from stagec.ir.dims import Dim
 from stagec.ir.op import Op
 from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, RunCheck, Weight
 from stagec.ir.types import BufferType, ShapedType
@@ -72,6 +74,15 @@ class NodeRecord(Ranked):
         if len(edges) > 1:
             edges.sort(key=lambda edge: (edge[1].port, edge[0].name, edge[2]))
         return edges
+
+    def size_makers(self) -> list[NodeRecord]:
+        """The nodes that make the late sizes which this one needs. No edge shows that."""
+        if self.op is None or not self.store.size_makers:
+            return []
+        types = [*filter(None, self.input_types), *(value.type for value in self.outputs)]
+        named = dims.symbols(*self.op.symbolic_sizes, *(size for x in types for size in x.shape))
+        makers = (self.store.size_makers.get(name) for name in named)
+        return [maker for maker in makers if maker and maker is not self and maker.is_live]
 
     def new_output(self, port: int, type: ShapedType) -> ValueRecord:
         return ValueRecord(self.store, f"{self.name}:{port}", type, self, port)
@@ -168,6 +179,8 @@ class Store:
         self.cache_layers: tuple[CacheLayer, ...] = ()
         #: The values that the optimizer has marked as arithmetic on shapes and indices.
         self.shape_lane: frozenset[ValueRecord] = frozenset()
+        #: The latest node that was made to give each late size its value, by that size's name.
+        self.size_makers: dict[str, NodeRecord] = {}
         #: The `ModelGraph` that users hold for this store, once there is one.
         self.view: Any = None
         self._weights: dict[str, ValueRecord] = {}
@@ -197,8 +210,15 @@ class Store:
         """The inputs, then the operators in execution order."""
         return [*self.inputs, *self.order]
 
-    def buffer_order(self) -> Iterator[tuple[NodeRecord, NodeRecord]]:
-        """Pairs of nodes that use one buffer and must keep their order, with or without an edge."""
+    def late_sizes(self) -> list[Dim]:
+        """The late sizes that the graph takes or makes."""
+        made = (node.op.made_sizes for node in self.order if node.op) if self.size_makers else ()
+        return [*self.key.size_parameters, *(size for sizes in made for size in sizes)]
+
+    def hidden_order(self) -> Iterator[tuple[NodeRecord, NodeRecord]]:
+        """Pairs of nodes that keep their order, even with no edge: for a buffer or a late size."""
+        if self.size_makers:
+            yield from ((maker, node) for node in self.order for maker in node.size_makers())
         for buffer in (n.outputs[0] for n in self.inputs if n.outputs[0].is_buffer):
             last_write: list[NodeRecord] = []
             reads: list[NodeRecord] = []
@@ -273,6 +293,9 @@ class Store:
             if value is not None:
                 self.journal.put(value.uses, (node, port), None)
         self.order.insert(node, before)
+        if node.op and (made := node.op.made_sizes):
+            makers = self.size_makers | {str(size.name): node for size in made}
+            self.journal.set(self, "size_makers", makers)
 
     def add_operator(
         self,
@@ -320,7 +343,9 @@ class Store:
         pending = list(candidates)
         while pending:
             node = pending.pop()
-            if node.op is None or node.op.written_operands or isinstance(node.op, RunCheck):
+            if node.op is None or node.op.written_operands or node.op.made_sizes:
+                continue
+            if isinstance(node.op, RunCheck):
                 continue
             if node.is_live and not node.is_read and node not in spared:
                 self.remove(node)
@@ -389,7 +414,8 @@ def parameters_of(inputs: Sequence[NodeRecord]) -> Parameters:
 
 
 def _prerequisites(node: NodeRecord) -> Iterator[NodeRecord]:
-    """The producers of `node`, and the earlier accesses of its buffers that it may not pass."""
+    """The makers of the values and sizes of `node`, and the accesses that it may not pass."""
+    yield from node.size_makers()
     for _, value in node.reads():
         if value.is_buffer:
             writes = node.writes(value)

@@ -19,6 +19,7 @@ from stagec.ir.dims import Dim, Size
 from stagec.ir.graph import Graph
 from stagec.ir.op import Op
 from stagec.ir.ops import Call, Nested, Tie, Weight
+from stagec.ir.scopes import Renaming, free_numbers, made_in, own_sizes
 from stagec.ir.types import ShapedType
 from stagec.ir.weights import WeightName, visible_weights
 
@@ -56,6 +57,8 @@ def inline(site: NodeRecord) -> list[ValueRecord]:
     if not isinstance(site.op, Call):
         raise InvalidArgumentError(f"{site.name!r} is no call, so it cannot be inlined")
     body = _seen_from(current(site.op.body), site.op, current)
+    if own_sizes(body):
+        body = _with_names_of(site.op, body, store)
     results = splice(store, body, [value for _, value in site.reads()], before=site)
     for port, old in enumerate(site.outputs):
         if old.returns:
@@ -63,6 +66,17 @@ def inline(site: NodeRecord) -> list[ValueRecord]:
         store.redirect_all(old, results[port])
     store.remove(site)
     return results
+
+
+def _with_names_of(call: Call, body: Graph, store: Store) -> Graph:
+    """`body` with the caller's names for the late sizes that pass, and new ones for the others."""
+    made = made_in(body)
+    if len(set(body.size_results).intersection(made)) != len(body.size_results):
+        raise FailedPreconditionError(f"{body.name!r} gives sizes that it does not read itself")
+    renaming = Renaming().number(made, free_numbers(store.late_sizes()))
+    renaming.pass_in(body.size_parameters, call.sizes)
+    renaming.pass_in(dims.late_dims(*body.size_results), call.new_sizes)
+    return renaming.opened(body)
 
 
 def _current_graph(program: Program, key: Graph) -> Graph:
@@ -80,6 +94,11 @@ def _own_copy(body: Store) -> Graph:
 
 def add_site_outputs(body: Store) -> None:
     """Gives every call a port for the output that `body` has just gained."""
+    if dims.is_late(*body.outputs[-1].type.shape):
+        raise FailedPreconditionError(
+            f"the body {body.name!r} cannot gain an output whose size depends on data; inline its "
+            "call first"
+        )
     for site in _relinked_sites(body):
         value = site.new_output(len(site.outputs), body.outputs[-1].type)
         body.journal.set(site, "outputs", (*site.outputs, value))
@@ -117,7 +136,7 @@ def _mapped(
     retype: Callable[[ShapedType], ShapedType] = lambda type: type,
 ) -> Graph:
     """A copy of `graph` with `change` applied to each op, and `retype` to each parameter's type."""
-    copy = Graph(graph.name, [retype(value.type) for value in graph.parameters])
+    copy = graph.with_parameters([retype(value.type) for value in graph.parameters])
     values = dict(zip(graph.parameters, copy.parameters, strict=True))
     for node in graph.nodes:
         made = copy.add(change(node.op), [values[value] for value in node.inputs], node.location)

@@ -14,10 +14,12 @@ from stagec.graph.edits.bodies import substituted, with_sizes
 from stagec.graph.edits.checks import check_not_buffer
 from stagec.graph.edits.interface import unprotected_input, unprotected_output
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, as_refusal
+from stagec.ir import dims
 from stagec.ir import graph as ir
 from stagec.ir.dims import Dim, Size
 from stagec.ir.ops import CheckSizes, Constant, Weight
 from stagec.ir.rules import Check, Rules
+from stagec.ir.scopes import free_numbers, opened
 from stagec.runtime.weights.checkpoint import LazyMapping
 
 if TYPE_CHECKING:
@@ -110,7 +112,13 @@ class _Merge:
         baked = [name for name, value in second.constants.items() if not value.is_named_weight]
         constants = self._rename("constant", sorted(baked), store.constants, second.constants)
         sizes, checks = self._match_dims()
-        graph = substituted(emission.graph, self._take_weights(), sizes)
+        if dims.is_late(*sizes.values()) and emission.graph.depth:
+            raise FailedPreconditionError(
+                "a size that depends on data cannot feed a dim of a graph that has bodies, "
+                "branches or loops; inline its calls, or call both models in one traced function"
+            )
+        renamed = opened(emission.graph, (), free_numbers(store.late_sizes()))
+        graph = substituted(renamed, self._take_weights(), sizes)
 
         def name_of(node: ir.Node) -> str | None:
             names = constants if isinstance(node.op, Constant | Weight) else nodes

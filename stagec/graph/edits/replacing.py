@@ -133,7 +133,8 @@ def record_function(
         checks.check_not_buffer(value, "which new nodes cannot read")
     check_accepts(fn, inputs, {})
     program = store.program
-    capture = Capture(store.name, program.sizes(), program.device, allow_subgraphs=True)
+    sizes = program.sizes() | {str(size.name): size for size in store.late_sizes()}
+    capture = Capture(store.name, sizes, program.device, allow_subgraphs=True)
     scope, graph = capture.root, capture.root.graph
     scope.is_conditional = True  # This refuses writes to outer tensors, as a branch does.
     parameters = [graph.add_parameter(value.type) for value in inputs]

@@ -177,16 +177,16 @@ def _contents(store: Store, sheets: Mapping[Graph, int]) -> tuple[list[Box], lis
         Wire(source, list(found), clipped(str(groups[source][0].outputs[port].type)))
         for (source, port), found in readers.items()
     ]
-    return boxes, wires + _buffer_wires(store, places, wires)
+    return boxes, wires + _order_wires(store, places, wires)
 
 
-def _buffer_wires(
+def _order_wires(
     store: Store, places: Mapping[NodeRecord, int], wires: Sequence[Wire]
 ) -> list[Wire]:
-    """The order among the accesses of each buffer, where no wire shows it already."""
+    """The order that buffers and late sizes impose, where no wire shows it already."""
     shown = {(wire.source, reader) for wire in wires for reader in wire.readers}
     followers: dict[int, dict[int, None]] = {}
-    for first, second in store.buffer_order():
+    for first, second in store.hidden_order():
         earlier, later = places[first], places[second]
         if earlier != later and (earlier, later) not in shown:
             followers.setdefault(earlier, {})[later] = None

@@ -53,7 +53,7 @@ def min_value_cut(
     index = index_of(graph)
     early, late = index.numbers_of(before, "before"), index.numbers_of(after, "after")
     needs = list(index.predecessors)
-    for earlier, later in index.buffer_order:
+    for earlier, later in index.hidden_order:
         needs[later] = [*needs[later], earlier]
     forced = closure(needs, [*range(len(graph._store.inputs)), *early])
     for number in late:

@@ -86,9 +86,9 @@ class Index:
             return [list({link[2]: None for link in links}) for links in self.out_links]
 
     @computed_once
-    def buffer_order(self) -> list[tuple[int, int]]:
-        """The pairs of `Store.buffer_order`, as numbers."""
-        return [(self.numbers[a], self.numbers[b]) for a, b in self.store.buffer_order()]
+    def hidden_order(self) -> list[tuple[int, int]]:
+        """The pairs of `Store.hidden_order`, as numbers."""
+        return [(self.numbers[a], self.numbers[b]) for a, b in self.store.hidden_order()]
 
     def number_of(self, node: Node) -> int:
         return self.numbers[node_in(self.store, node)]

@@ -142,7 +142,7 @@ def _sorted(
     sorter: TopologicalSorter[int] = TopologicalSorter(dict.fromkeys(range(len(index.nodes)), ()))
     for number, links in enumerate(index.in_links):
         sorter.add(number, *[src for src, _, _, _ in links])
-    for earlier, later in index.buffer_order:
+    for earlier, later in index.hidden_order:
         sorter.add(later, earlier)
     sorter.prepare()
     order = []

@@ -116,9 +116,8 @@ class Recurrence(Recurrent, Composite):
     def decompose(self, *operands: Term) -> Term:
         """A term's node has one output and a loop has several, so the loops stand in a body."""
         body = _Body(self.name, operands)
-        return operands[0].make(
-            Call(body.finish(self.as_loops(body.make, body.parameters))), *operands
-        )
+        graph = body.finish(self.as_loops(body.make, body.parameters))
+        return operands[0].make(Call(graph, sizes=graph.size_parameters), *operands)
 
     def gate_inputs(self, given: RecurrenceOperands[Term]) -> tuple[Term, list[Term]]:
         """What the steps need besides their matrices, and can have before the first one runs.
@@ -160,7 +159,7 @@ class Recurrence(Recurrent, Composite):
             test, step = _Body("while_test", loop, location), _Body("while_step", loop, location)
             holds = test.parameters[0] < test.parameters[len(carried)]
             graphs = test.finish(holds), step.finish(*self._turn(direction, *step.parameters))
-            _, sequence, *last = make(While(*graphs), *loop)
+            _, sequence, *last = make(While(*graphs, graphs[0].size_parameters), *loop)
             rows = [sequence, *(x.reshape(1, *x.shape) for x in last)]
             rows = [x.apply(Pad((0, 0, 0), (0, 0, units - x.shape[2])), x.like(0)) for x in rows]
             joined = inputs.make(Concat(0), *rows)
@@ -194,12 +193,14 @@ class Recurrence(Recurrent, Composite):
 
 
 class _Body:
-    """A graph in the making, with a parameter for each of `operands`."""
+    """A graph in the making, with a parameter for each of `operands` and of their late sizes."""
 
     def __init__(
         self, name: str, operands: Sequence[Term], location: Location | None = None
     ) -> None:
         self._graph, self._location = Graph(name, [x.value.type for x in operands]), location
+        sizes = (size for x in operands for size in x.shape)
+        self._graph.size_parameters = tuple(dims.late_dims(*sizes))
         self.parameters = [Term(self._emit, value) for value in self._graph.parameters]
 
     def make(self, op: Op, *operands: Term) -> list[Term]:

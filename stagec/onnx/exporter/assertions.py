@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from stagec.ir import dims, ops
+from stagec.ir.dims import Bounds
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
 from stagec.ir.ops.terms import Term
@@ -26,6 +27,14 @@ def check_sizes(scope: Scope, check: Check) -> None:
     left, right = size_of(scope, check.left), size_of(scope, check.right)
     is_wrong = left.map("not_equal", right) if check.relation == "==" else left < right
     _fail_if(scope, is_wrong, check.reason)
+
+
+def check_bounds(scope: Scope, size: Term, bounds: Bounds, reason: str) -> None:
+    low, high = bounds
+    has_limit = high < DType.int64.highest
+    _fail_if(
+        scope, (size < int(low)) | (size > int(high)) if has_limit else size < int(low), reason
+    )
 
 
 def check_inputs(scope: Scope) -> None:

@@ -15,8 +15,8 @@ from onnx import FunctionProto, GraphProto, NodeProto, helper
 
 from stagec.compiler.passes.folding import fold
 from stagec.errors import UnsupportedError
-from stagec.ir import ops
-from stagec.ir.dims import Atom, Shape
+from stagec.ir import dims, ops
+from stagec.ir.dims import Atom, Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op
@@ -98,6 +98,8 @@ class Scope:
         self._assertions: dict[tuple[str, str], str] = {}
         #: The parts of symbolic sizes that have been computed here.
         self.atoms: dict[Atom, Term] = {}
+        #: The value of each late size of the graph that is being added, as a vector of one element.
+        self.late_sizes: dict[str, Term] = {}
         #: The name of the node of the user's graph that is being translated.
         self._origin: str | None = None
         #: The calls whose bodies are being inlined here, innermost first.
@@ -107,6 +109,7 @@ class Scope:
         """The scope of a branch or a loop body, which may read this one's terms."""
         inner = Scope(self.context, self.frame)
         inner._origin, inner._sites = self._origin, self._sites
+        inner.define_sizes(list(map(dims.symbol, self.late_sizes)), list(self.late_sizes.values()))
         return inner
 
     # What rules build with
@@ -197,6 +200,20 @@ class Scope:
         self.check_dtype(value.dtype)
         data = tensor_proto(value.type, raw_data=value.op.data)
         return self.add_node("Constant", [], 1, value=data)[0]
+
+    def define_sizes(self, sizes: Sequence[Size], values: Sequence[Term]) -> None:
+        """Gives late sizes their values."""
+        if sizes:
+            pairs = zip(dims.symbols(*sizes), values, strict=True)
+            self.know_sizes(self.late_sizes | {name: self.adopt(value) for name, value in pairs})
+
+    def know_sizes(self, values: dict[str, Term]) -> None:
+        """Replaces the values of all the late sizes, and forgets what was computed from them."""
+        if values is not self.late_sizes:
+            self.late_sizes = values
+            self.atoms = {
+                a: x for a, x in self.atoms.items() if not dims.is_late(dims.from_atom(a))
+            }
 
     def weight(self, name: WeightName, type: TensorType) -> Term:
         """The weight that the graph which is being added calls `name`."""

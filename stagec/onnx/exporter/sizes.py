@@ -79,6 +79,8 @@ def _divide(scope: Scope, atom: Atom) -> Term:
 
 def _symbol(scope: Scope, name: str) -> Term:
     """Reads a named dim from an input of this function if one has it, and else from the model's."""
+    if name in scope.late_sizes:
+        return scope.late_sizes[name]
     for input_name, type in scope.frame.inputs.items():
         for axis, size in enumerate(type.shape):
             if isinstance(size, Dim) and size.name == name:

@@ -10,8 +10,10 @@ from stagec.compiler.passes.outline.pieces import Piece
 from stagec.compiler.passes.outline.repeats import Block, Site
 from stagec.compiler.passes.rewrite import copy_node
 from stagec.ir import ops
+from stagec.ir.dims import Dim
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.scopes import closed
 
 
 class Bodies:
@@ -28,6 +30,7 @@ class Bodies:
         for block in blocks:
             body = _Body(block, escaping)
             body.graph.name += f"_{len(self._graphs)}" if self._graphs else ""
+            (body.graph,), body.sizes = closed([body.graph])
             body.graph = self._graphs.setdefault(body.graph.digest, body.graph)
             sites.update((site[0], (body, number)) for number, site in enumerate(block))
         new = graph.empty_copy()
@@ -49,7 +52,8 @@ class Bodies:
         ties = tuple([self._tie(name, column[site]) for name, column in body.weights.items()])
         operands = [renamed[column[site]] for column in body.operands]
         location = body.block[site][0].root.location
-        outputs = caller.add(ops.Call(body.graph, "", ties), operands, location).outputs
+        call = ops.Call(body.graph, "", ties, tuple(body.sizes))
+        outputs = caller.add(call, operands, location).outputs
         renamed.update(zip([column[site] for column in body.results], outputs, strict=True))
 
     def _tie(self, placeholder: str, value: Value) -> ops.Tie:
@@ -100,6 +104,8 @@ class _Body:
 
     def __init__(self, block: Block, escaping: set[Value]) -> None:
         self.block, self.graph = block, Graph("block")
+        #: The late sizes that it takes. Equal pieces name the same ones.
+        self.sizes: list[Dim] = []
         #: The column of each parameter, placeholder and result.
         self.operands: list[tuple[Value, ...]] = []
         self.weights: dict[str, tuple[Value, ...]] = {}

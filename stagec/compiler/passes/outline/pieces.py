@@ -13,6 +13,7 @@ from stagec.compiler.passes.patterns import has_effect, nodes_behind
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.quantization import SMALLEST_SIDE
+from stagec.ir.scopes import named_sizes
 from stagec.ir.types import BufferType
 
 #: These functions are far quicker where the compiler knows their second operand.
@@ -32,7 +33,7 @@ class Piece:
         #: One for each time that a node reads a value from outside the piece.
         self.operands = operands
         self.form = form
-        #: The pieces that must run first: for their results, or for their effects.
+        #: The pieces that must run first: for their results, sizes or effects.
         self.after: list[Piece] = []
 
 
@@ -42,6 +43,7 @@ def pieces_of(graph: Graph, is_quantized: bool) -> list[Piece]:
     forms: dict[Hashable, int] = {}
     makers: dict[Value, Piece] = {}
     effects = _Effects()
+    size_makers: dict[str, Piece] = {}
     pieces = []
 
     def is_inside(node: Node) -> bool:
@@ -54,6 +56,10 @@ def pieces_of(graph: Graph, is_quantized: bool) -> list[Piece]:
         piece = Piece(nodes, operands, forms.setdefault(key, len(forms)))
         piece.after = [makers[value] for value in operands if value in makers]
         piece.after += effects.before(piece)
+        if size_makers:
+            named = {name: None for node in nodes for name in named_sizes(node)}
+            piece.after += [size_makers[name] for name in named if name in size_makers]
+        size_makers.update((str(size.name), piece) for size in root.op.made_sizes)
         if is_cut:
             makers.update(dict.fromkeys(root.outputs, piece))
         pieces.append(piece)

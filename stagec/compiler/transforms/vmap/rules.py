@@ -155,12 +155,14 @@ def extension(batch: Batch, op: ops.Extension, *operands: Operand) -> Sequence[O
         batch.make(ops.CheckSizes.of(check))
     if definition.gives("batch"):
         graph = definition.batched(examples, [x.is_batched for x in operands], batch.size)
+        graph = batch.opened(graph, ())
         whole = [Operand(_only_active(batch, x).term, None) for x in operands]
         return [batched(output.term) for output in batch.inline(graph, whole, batch.active)]
     ways = [way for way in op.using or ("expand", "elemental") if definition.gives(way)]
     for way in ways:
         if way == "expand":
-            return batch.inline(definition.expansion(examples), operands, batch.active)
+            expansion = batch.opened(definition.expansion(examples), ())
+            return batch.inline(expansion, operands, batch.active)
         if way == "elemental":
             terms = [x.aligned(example.outputs[0].type.rank) for x in operands]
             return [

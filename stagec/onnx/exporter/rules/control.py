@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from onnx import FunctionProto, OperatorSetIdProto, helper
 
 from stagec.ir import ops
+from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Graph
+from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Op
 from stagec.ir.ops.terms import Term
 from stagec.ir.types import ShapedType, TensorType
 from stagec.onnx.exporter.scope import Context, Frame, NoFormError, Rule, Scope
+from stagec.onnx.exporter.sizes import size_of
 
 BODY_DOMAIN = "stagec"
 
@@ -24,25 +27,65 @@ def opset_imports(opset: int, *, with_bodies: bool) -> list[OperatorSetIdProto]:
     return [helper.make_opsetid(domain, version) for domain, version in versions.items()]
 
 
+#: How a late size passes into and out of a function, a branch or a loop.
+_SIZE = TensorType(DType.int64, (1,))
+
+
+def _run(
+    scope: Scope,
+    graph: Graph,
+    operands: Sequence[Term],
+    sizes: Sequence[Term] = (),
+    sites: Sequence[Op] = (),
+) -> list[Term]:
+    """Adds a graph with late sizes of its own. Gives its results, and then its size results."""
+    outer = scope.late_sizes
+    scope.define_sizes(graph.size_parameters, sizes)
+    results = [*scope.add_graph(graph, operands, sites), *_sizes(scope, graph.size_results)]
+    scope.know_sizes(outer)
+    return results
+
+
+def _sizes(scope: Scope, sizes: Sequence[Size]) -> list[Term]:
+    return [size_of(scope, size) for size in sizes]
+
+
+def _output_types(op: ops.Nested, operands: Sequence[Term]) -> list[ShapedType]:
+    """Those of the op's outputs, and then of its new sizes."""
+    outputs = Node(op, [operand.value for operand in operands]).outputs
+    return [*(value.type for value in outputs), *[_SIZE] * len(op.new_sizes)]
+
+
+def _outputs(scope: Scope, op: ops.Nested, terms: list[Term]) -> list[Term]:
+    """The op's outputs among `terms`. The others are the values of its new sizes."""
+    count = len(terms) - len(op.new_sizes)
+    scope.define_sizes(op.new_sizes, terms[count:])
+    return terms[:count]
+
+
 def _call(scope: Scope, op: ops.Call, *operands: Term) -> list[Term]:
     """A shared body becomes one local function, which is built at its first call."""
-    if not op.body.results:
+    if not op.body.results and not op.new_sizes:
         return _inline(scope, op, *operands)
     if op.body not in scope.context.functions:
         scope.context.functions[op.body] = _function(scope.context, op.body)
     function, frame = scope.context.functions[op.body]
     weights = [scope.weight(name.seen_from(op), type) for name, type in frame.weights]
-    inputs = [*operands, *weights, *map(scope.model_input, frame.model_inputs)]
-    names = scope.add_node(function.name, inputs, len(op.body.results), BODY_DOMAIN)
-    return [scope.term(name, x.type) for name, x in zip(names, op.body.results, strict=True)]
+    inputs = [*operands, *_sizes(scope, op.sizes), *weights]
+    inputs += map(scope.model_input, frame.model_inputs)
+    types = _output_types(op, operands)
+    names = scope.add_node(function.name, inputs, len(types), BODY_DOMAIN)
+    return _outputs(scope, op, list(map(scope.term, names, types)))
 
 
 def _function(context: Context, body: Graph) -> tuple[FunctionProto, Frame]:
     """Its inputs are the body's, its weights, and any inputs of the model whose shapes it needs."""
-    inputs = {context.names.fresh("input"): value.type for value in body.parameters}
-    frame = Frame(inputs, is_function=True)
+    count = len(body.parameters)
+    types = [*(value.type for value in body.parameters), *[_SIZE] * len(body.size_parameters)]
+    frame = Frame({context.names.fresh("input"): type for type in types}, is_function=True)
     scope = Scope(context, frame)
-    results = scope.add_graph(body, [scope.term(name, type) for name, type in inputs.items()])
+    inputs = [scope.term(name, type) for name, type in frame.inputs.items()]
+    results = _run(scope, body, inputs[:count], inputs[count:])
     outputs = [context.names.fresh("output") for _ in results]
     function = helper.make_function(
         BODY_DOMAIN,
@@ -56,30 +99,35 @@ def _function(context: Context, body: Graph) -> tuple[FunctionProto, Frame]:
 
 
 def _inline(scope: Scope, op: ops.Call, *operands: Term) -> list[Term]:
-    return scope.add_graph(op.body, operands, [op])
+    return _outputs(scope, op, _run(scope, op.body, operands, _sizes(scope, op.sizes), [op]))
 
 
 def _cond(scope: Scope, op: ops.Cond, predicate: Term, *operands: Term) -> list[Term]:
-    types = [value.type for value in op.if_true.results]
+    types, sizes = _output_types(op, [predicate, *operands]), _sizes(scope, op.sizes)
     branches: dict[str, Any] = {}
     for attribute, graph in (("then_branch", op.if_true), ("else_branch", op.if_false)):
         inner = scope.inner()
-        outputs = _to_boundary(inner, inner.add_graph(graph, operands), types)
+        outputs = _to_boundary(inner, _run(inner, graph, operands, sizes), types)
         branches[attribute] = inner.as_subgraph(attribute, [], outputs)
     if not types:
         return []
-    return _from_boundary(scope, scope.add_node("If", [predicate], len(types), **branches), types)
+    names = scope.add_node("If", [predicate], len(types), **branches)
+    return _outputs(scope, op, _from_boundary(scope, names, types))
 
 
 def _while(scope: Scope, op: ops.While, *operands: Term) -> list[Term]:
-    count = len(op.step.results)
-    initial, invariant = operands[:count], operands[count:]
-    return loop(
-        scope,
-        lambda inner, *carried: inner.add_graph(op.test, [*carried, *invariant])[0],
-        lambda inner, *carried: inner.add_graph(op.step, [*carried, *invariant]),
-        initial,
-    )
+    """The sizes that grow are carried after the tensors."""
+    count, growing, sizes = len(op.step.results), len(op.new_sizes), _sizes(scope, op.sizes)
+
+    def run(graph: Graph, inner: Scope, *carried: Term) -> list[Term]:
+        given = [*carried[:count], *operands[count:]]
+        return _run(inner, graph, given, [*carried[count:], *sizes[growing:]])
+
+    initial = [*operands[:count], *sizes[:growing]]
+    if growing:
+        initial = list(map(scope.adopt, initial, _output_types(op, operands)))
+    final = loop(scope, lambda *given: run(op.test, *given)[0], partial(run, op.step), initial)
+    return _outputs(scope, op, final)
 
 
 def loop(
@@ -137,7 +185,7 @@ def _expanded(scope: Scope, op: ops.Foreign, *operands: Term) -> list[Term]:
     """ONNX can hold an extension op only as its expansion."""
     if not isinstance(op, ops.Extension) or not op.definition.gives("expand"):
         raise NoFormError(f"the extension op {op.family!r} has no expansion into ordinary ops")
-    return scope.add_graph(op.definition.expansion([x.value.type for x in operands]), operands)
+    return _run(scope, op.definition.expansion([x.value.type for x in operands]), operands)
 
 
 RULES: dict[type[Op], Rule] = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from stagec.ir import ops
+from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.op import Op
 from stagec.ir.ops.terms import Term
@@ -44,6 +44,22 @@ def _check_sizes(scope: Scope, op: ops.CheckSizes) -> list[Term]:
     return []
 
 
+def _read_size(scope: Scope, op: ops.ReadSize, value: Term) -> list[Term]:
+    size = value.reshape(1)
+    assertions.check_bounds(scope, size, dims.bounds(op.size), op.reason)
+    scope.define_sizes([op.size], [size])
+    return []
+
+
+def _true_positions(scope: Scope, op: ops.TruePositions, mask: Term) -> Term:
+    """`NonZero` gives all of them, however many are asked for, so its result is filled and cut."""
+    found = scope.native("NonZero", mask, dtype=DType.int64, shape=(1, mask.shape[0]))
+    filling = scope.make(ops.DimValue(mask.shape[0] - 1)).broadcast(1, op.count)
+    filled = scope.native("Concat", found, filling, shape=(1, mask.shape[0] + op.count), axis=1)
+    limits = (sizes.vector(scope, [size]) for size in (0, op.count, 1))
+    return scope.native("Slice", filled, *limits, shape=(1, op.count)).reshape(op.count)
+
+
 RULES: dict[type[Op], Rule] = {
     ops.Weight: _weight,
     ops.DimValue: _dim_value,
@@ -52,4 +68,6 @@ RULES: dict[type[Op], Rule] = {
     ops.BufferScatter: _store,
     ops.BufferStore: _store,
     ops.CheckSizes: _check_sizes,
+    ops.ReadSize: _read_size,
+    ops.TruePositions: _true_positions,
 }

@@ -18,6 +18,7 @@ from stagec.ir.ops.linalg import accumulator_for, can_multiply
 from stagec.ir.ops.reductions import identity_of
 from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules
+from stagec.ir.scopes import outer_sizes, taking
 
 #: A kernel may have to read every part of a concat for each element, so wide ones become trees.
 _MOST_CONCAT_PARTS = 8
@@ -50,7 +51,9 @@ def _expand(for_tensor_cores: bool, rewriter: Rewriter, node: Node) -> Replaceme
             return expansion
         case ops.Kernel(body, prefix, ties) | ops.Prepare(body, prefix, ties):
             # A `ModelGraph` may have been fused already. That is decided afresh.
-            call = ops.Call(rewriter.successors[body], prefix, ties)
+            sizes = tuple(outer_sizes(body))
+            graph = taking(rewriter.successors[body], sizes) if sizes else rewriter.successors[body]
+            call = ops.Call(graph, prefix, ties, sizes)
             return rewriter.make(call, *rewriter.operands(node))
     return None
 

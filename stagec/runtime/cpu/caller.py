@@ -87,6 +87,7 @@ class Caller(Workspace):
         #: For a late one it has a tuple of the dtype and the bytes of an element.
         self.makers: list[Any] = []
         self._shapes: list[list[int]] = []
+        self._axes = array.array("q")
 
     def addresses(self) -> tuple[int, int, int]:
         """Those of the entry, of the context and of the tensors, for native code that calls it."""
@@ -95,7 +96,7 @@ class Caller(Workspace):
 
     def call(self, arrays: Sequence[Array]) -> list[Array]:
         """Runs the program on contiguous, aligned arrays, and gives new ones."""
-        shapes = self._describe(arrays)
+        self._describe(arrays)
         self._entry(self._address, self._tensors_address, 0)
         if self._context[Context.FAILED_CHECK] == Failure.NEEDS_MEMORY:
             self.take_layout()
@@ -110,20 +111,18 @@ class Caller(Workspace):
             self._run_with_late_results(results)
         else:
             self._enter(self._entry, self._tensors_address)
-        del shapes
         return results
 
-    def _describe(self, arrays: Sequence[Array]) -> object:
-        """Lists the inputs for the entry. Gives what holds their shapes, which must stay alive."""
-        shapes = array.array("q", [size for each in arrays for size in each.shape])
-        address, _ = shapes.buffer_info()
+    def _describe(self, arrays: Sequence[Array]) -> None:
+        """Lists the inputs for the entry, which reads their shapes from `_axes`."""
+        self._axes = array.array("q", [size for each in arrays for size in each.shape])
+        address, _ = self._axes.buffer_info()
         words: list[Any] = []
         for each in arrays:
             kind = kind_word(_CODES.get(each.dtype, _UNKNOWN), each.ndim)
             words += kind, address, address_of(each)
             address += each.ndim * _WORD
         self._tensors[: len(words)] = words
-        return shapes
 
     def take_layout(self) -> bool:
         """Notes the memory that the entry has asked for. Says whether each run needs `begin`."""
@@ -152,11 +151,8 @@ class Caller(Workspace):
         return self._borrowed_bytes > 0
 
     def _shape_of(self, position: int) -> list[int]:
-        rank = self._program.results[position].rank
-        shape: list[int] = _WORDS.from_buffer(self._tensors, self._shape_words[position] * _WORD)[
-            :rank
-        ]
-        return shape
+        axes = _WORDS.from_buffer(self._tensors, self._shape_words[position] * _WORD)
+        return list(axes[: self._program.results[position].rank])
 
     def _run_with_late_results(self, results: list[Array]) -> None:
         """Copies each late result to an array of NumPy's own, and frees the entry's memory."""

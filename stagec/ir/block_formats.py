@@ -35,6 +35,13 @@ class BlockFormat(NamedTuple):
     has_offsets: bool = False
     #: Whether a block has several groups, whose scales and offsets are multiples of its own.
     is_nested: bool = False
+    #: How many groups in a row have one scale. It is 1 unless the format was `halved`.
+    sharing: int = 1
+
+    def halved(self) -> BlockFormat:
+        """The same nested layout, with each half of a group taken for a group."""
+        assert self.is_nested
+        return self._replace(group_size=self.group_size // 2, sharing=2 * self.sharing)
 
     @property
     def zero(self) -> int:
@@ -55,6 +62,11 @@ class BlockFormat(NamedTuple):
         return self.span // self.group_size
 
     @property
+    def scales(self) -> int:
+        """The scales of a column in a block."""
+        return self.groups // self.sharing
+
+    @property
     def fields(self) -> int:
         """How many numbers a group has beside its codes: a scale, and perhaps an offset."""
         return 1 + self.has_offsets
@@ -62,7 +74,7 @@ class BlockFormat(NamedTuple):
     @property
     def head_vectors(self) -> int:
         """The vectors of a block that come before its codes."""
-        return self.fields * (1 + self.groups // 2)
+        return self.fields * (1 + self.scales // 2)
 
     @property
     def group_vectors(self) -> int:
@@ -71,8 +83,8 @@ class BlockFormat(NamedTuple):
 
     def vectors(self, depth: int) -> int:
         """The vectors of a panel of `depth` terms."""
-        blocks, groups = -(-depth // self.span), -(-depth // self.group_size)
-        return blocks * self.head_vectors + groups * self.group_vectors
+        blocks, scales = -(-depth // self.span), -(-depth // (self.group_size * self.sharing))
+        return blocks * self.head_vectors + scales * self.sharing * self.group_vectors
 
     def bits_for(self, depth: int) -> float:
         """The bits that each weight of such a panel takes."""
@@ -95,10 +107,8 @@ GGUF_FORMATS = {
 #: The formats that binding rounds weights to. With bfloat16 they have the range of float32.
 FITTED_FORMATS = {
     **{f"int4_{n}": BlockFormat(4, n, DType.bfloat16, has_offsets=True) for n in GROUP_SIZES},
-    **{
-        f"nested{bits}_{n}": BlockFormat(bits, n, DType.bfloat16, is_nested=True)
-        for bits, n in ((4, 32), (4, 16), (5, 32), (6, 16))
-    },
+    **{f"nested{n}": BlockFormat(n, 32, DType.bfloat16, is_nested=True) for n in (4, 5, 6)},
+    "nested4_offsets": BlockFormat(4, 32, DType.bfloat16, has_offsets=True, is_nested=True),
 }
 BLOCK_FORMATS = {name: format for name, (format, _) in GGUF_FORMATS.items()} | FITTED_FORMATS
 

@@ -23,7 +23,7 @@ class Quantization:
     - with "float16" or "bfloat16", the nearest value. One that is 16-bit already stays as it is;
     - with "int8", `code * scale`, where each output channel has a scale: its largest magnitude
       over 127;
-    - with "int4", `code * scale`, where 16 or 32 inputs of a channel share a scale. Most codes have
+    - with "int4", `code * scale`, where 32 inputs of a channel share a scale. Most codes have
       4 bits, and those of sensitive matrices 5 or 6, in no more bytes than llama.cpp's Q4_K_M. The
       embeddings of a vocabulary are stored in this way too;
     - with "int4" and a `group_size`, `code * scale + offset` with 4 bits in every matrix. Each

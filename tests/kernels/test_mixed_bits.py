@@ -8,6 +8,7 @@ from examples import llama_model
 from stagec import Dim, Quantization, TensorType, WeightError
 from stagec.compiler.passes import mixing_bits
 from stagec.ir.block_formats import FITTED_FORMATS
+from tests.kernels.emulated_dots import emulate
 from tests.kernels.harness import Compiled, assert_close, normal
 from tests.kernels.test_small_weights import stored_bytes, weight
 
@@ -27,10 +28,10 @@ def rounded_by_gguf(w, format):
 @pytest.mark.parametrize(
     ("format", "peer", "share"),
     [
-        ("nested4_32", "Q4_0", 0.97),
-        pytest.param("nested4_16", "Q4_0", 0.88, marks=_SWEEP),
-        pytest.param("nested5_32", "Q5_0", 0.97, marks=_SWEEP),
-        pytest.param("nested6_16", "Q5_0", 0.45, marks=_SWEEP),
+        ("nested4", "Q4_0", 0.97),
+        pytest.param("nested4_offsets", "Q4_0", 0.88, marks=_SWEEP),
+        pytest.param("nested5", "Q5_0", 0.97, marks=_SWEEP),
+        pytest.param("nested6", "Q5_0", 0.48, marks=_SWEEP),
     ],
 )
 def test_the_search_beats_plain_rounding(format, peer, share, monkeypatch):
@@ -47,6 +48,25 @@ def test_the_search_beats_plain_rounding(format, peer, share, monkeypatch):
     assert all(error_of(seen[i].astype(float), w[i].astype(float)) < 0.1 for i in range(1, 6))
     assert_close(run(normal(1, 421))[0][:, 6:], normal(1, 421).astype(np.float64) @ seen[6:].T)
     assert stored_bytes(run) <= 64 * 421 * FITTED_FORMATS[format].bits_for(421) / 8
+
+
+@_SWEEP
+@pytest.mark.parametrize("instruction", [None, "vpdpbusd"])
+@pytest.mark.parametrize("format", ["nested4_offsets", "nested6"])
+def test_rounded_rows_multiply_the_same_weights(format, instruction, monkeypatch):
+    monkeypatch.setattr(mixing_bits, "_LADDER", [(format, 1)])
+    if instruction:
+        emulate(monkeypatch, instruction)
+    w = normal(1000, 40)
+    w[:, 0] = 1
+    floats, integers = (
+        Compiled(lambda x: x @ weight("w", *w.shape), ["n", 1000], weights={"w": w}, quantize=each)
+        for each in ("int4", Quantization("int4", activations=True))
+    )
+    x = np.sign(normal(7, 1000))  # Rounding leaves these as they are.
+    x[0] = 1
+    for rows in (1, 7):
+        assert_close(integers(x[:rows])[0], floats(x[:rows])[0])
 
 
 def bytes_in_q4_k_m(config):

@@ -22,10 +22,10 @@ from stagec.ir.weights import declared_weights
 from stagec.runtime.target import CpuTarget, Target
 
 #: The formats in the order of their size, each with the squared error that it leaves, roughly.
-_LADDER = (("nested4_32", 1.0), ("nested4_16", 0.8), ("nested5_32", 0.25), ("nested6_16", 0.05))
+_LADDER = (("nested4", 1.0), ("nested4_offsets", 0.8), ("nested5", 0.25), ("nested6", 0.06))
 #: The bits that a weight adds to the budget: if its depth is a multiple of 256, and if it is not.
 #: They stay under what llama.cpp spends on the same matrices in Q4_K_M.
-_ALLOWED = {"layer": (4.75, 5.625), "head": (6.5625, 8.5), "table": (4.5, 5.5)}
+_ALLOWED = {"layer": (4.75, 5.5), "head": (6.5625, 8.5), "table": (4.5, 5.5)}
 #: What the error of a matrix costs a language model, by whether its product is wider than its
 #: input, as wide, or narrower. The head counts as many, since all layers together have one.
 _WIDENING_COST, _SQUARE_COST, _NARROWING_COST, _HEAD_COST = 1, 0.5, 3, 128

@@ -95,6 +95,13 @@ class BlockMatMul(InBlocks, Packed):
     instruction: str | None = None
 
     @property
+    def blocks(self) -> BlockFormat:
+        """`pmaddubsw` sums a group in 16 bits, which hold only 16 terms with codes of 6 bits."""
+        format = super().blocks
+        overflows = self.instruction == "pmaddubsw" and format.bits == 6 and format.group_size > 16
+        return format.halved() if overflows else format
+
+    @property
     def rounding(self) -> RoundGroups:
         return RoundGroups(self.blocks.group_size, STEP, self.instruction == "pmaddubsw")
 

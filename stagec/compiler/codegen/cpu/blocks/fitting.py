@@ -5,12 +5,14 @@ Each lane works on one column.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
+from typing import TypeAlias
 
 from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.cpu.blocks.layout import OFFSET, SCALE, Group
+from stagec.compiler.codegen.cpu.blocks.layout import SCALE, Group
 from stagec.compiler.codegen.cpu.int4 import fit_line
 from stagec.compiler.codegen.cpu.kernel import Kernel
 from stagec.compiler.codegen.cpu.operands import Operand
@@ -24,8 +26,10 @@ from stagec.ir.graph import Node
 #: How many scales a group tries. They put its largest weight near the lowest code: from so many
 #: steps short of it, to so many beyond, where that weight is clipped.
 _TRIALS, _SHORT, _BEYOND = 12, 1.25, 1.0
-#: The multiple that puts the largest weight of a block at the lowest code.
-_LARGEST_MULTIPLE = 116
+#: The multiple that puts the largest weight of a block at the lowest code, and the largest one.
+_USUAL_MULTIPLE, _MOST_MULTIPLE = 116, 127
+#: Gives the group of a block that has a number.
+_GroupAt: TypeAlias = Callable[[Val], Group]
 
 
 def emit_fit_blocks(kernel: Kernel, node: Node) -> None:
@@ -52,26 +56,63 @@ def _fit_block(
     format: BlockFormat, lanes: int, b: Builder, halves: Ptr, count: Val, block: Ptr
 ) -> None:
     """`halves` is `[2, span, lanes]`, and is zero after its first `count` rows."""
+    fit = _fit_line if not format.is_nested else _fit_lines if format.has_offsets else _fit_scales
     with b.loop(0, 2) as half:
-        weights, first = (
-            halves + half * (format.span * lanes),
-            Group(format, lanes, block, half * 0),
+        fit(
+            partial(Group, format, lanes, block), half, halves + half * (format.span * lanes), count
         )
-        if not format.is_nested:
-            scale, offset = fit_line(b, weights, count, format.span, lanes)
-            for field, number in ((SCALE, scale), (OFFSET, offset)):
-                first.floats(field, half).store(to_storage(number, format.dtype))
-            _write_codes(first, half, weights, scale, offset)
-        else:
-            peak = abs(_peak(weights, count, lanes))
-            unit = round_to(peak / (format.zero * _LARGEST_MULTIPLE), format.dtype)
-            first.floats(SCALE, half).store(to_storage(unit, format.dtype))
-            with b.loop(0, count.ceil_divide(format.group_size)) as number:
-                group = Group(format, lanes, block, number)
-                own = weights + number * (format.group_size * lanes)
-                multiple = _best_multiple(format, own, unit)
-                group.multiples(SCALE, half).store(multiple.to(DType.int32).to(DType.int8))
-                _write_codes(group, half, own, multiple * unit, unit.like(0))
+
+
+def _fit_line(group_at: _GroupAt, half: Val, weights: Ptr, count: Val) -> None:
+    """Gives the only group of a block a scale and an offset."""
+    group = group_at(count.like(0))
+    line = fit_line(count.builder, weights, count, group.format.span, group.lanes)
+    stored = [_write_unit(group, field, half, number) for field, number in enumerate(line)]
+    _write_codes(group, half, weights, *stored)
+
+
+def _fit_lines(group_at: _GroupAt, half: Val, weights: Ptr, count: Val) -> None:
+    """Fits a scale and an offset to each group, and rounds those to multiples of the block's."""
+    b, first = count.builder, group_at(count.like(0))
+    format, lanes, size = first.format, first.lanes, first.format.group_size
+    groups, fitted = (
+        count.ceil_divide(size),
+        [b.stack(DType.float32, format.groups * lanes) for _ in range(2)],
+    )
+    with b.loop(0, groups) as number:
+        own, rows = weights + number * (size * lanes), (count - number * size).minimum(size)
+        for numbers, found in zip(fitted, fit_line(b, own, rows, size, lanes), strict=True):
+            (numbers + number * lanes).store(found)
+    peaks = (abs(_peak(numbers, groups, lanes)) for numbers in fitted)
+    units = [_write_unit(first, field, half, x / _MOST_MULTIPLE) for field, x in enumerate(peaks)]
+    with b.loop(0, groups) as number:
+        group, line = group_at(number), []
+        for field, (numbers, unit) in enumerate(zip(fitted, units, strict=True)):
+            ratio = (numbers + number * lanes).load(lanes) / unit
+            multiple = _nearest_within(ratio, -_MOST_MULTIPLE, _MOST_MULTIPLE)
+            group.multiples(field, half).store(multiple.to(DType.int32).to(DType.int8))
+            line.append(multiple * unit)
+        _write_codes(group, half, weights + number * (size * lanes), *line)
+
+
+def _fit_scales(group_at: _GroupAt, half: Val, weights: Ptr, count: Val) -> None:
+    """Gives each group the best multiple of the block's scale."""
+    first = group_at(count.like(0))
+    format, lanes = first.format, first.lanes
+    peak = abs(_peak(weights, count, lanes))
+    unit = _write_unit(first, SCALE, half, peak / (format.zero * _USUAL_MULTIPLE))
+    with count.builder.loop(0, count.ceil_divide(format.group_size)) as number:
+        group, own = group_at(number), weights + number * (format.group_size * lanes)
+        multiple = _best_multiple(format, own, unit)
+        group.multiples(SCALE, half).store(multiple.to(DType.int32).to(DType.int8))
+        _write_codes(group, half, own, multiple * unit, unit.like(0))
+
+
+def _write_unit(group: Group, field: int, half: Val, unit: Val) -> Val:
+    """Stores a float of the block, and gives it as it was rounded."""
+    rounded = round_to(unit, group.format.dtype)
+    group.floats(field, half).store(to_storage(rounded, group.format.dtype))
+    return rounded
 
 
 def _peak(weights: Ptr, count: Val, lanes: int) -> Val:
@@ -105,7 +146,7 @@ def _best_multiple(format: BlockFormat, weights: Ptr, unit: Val) -> Val:
     def try_one(trial: Val, best: list[Val]) -> list[Val]:
         reach = trial.to(DType.float32) * ((_SHORT + _BEYOND) / (_TRIALS - 1)) + (zero - _SHORT)
         # A group of small weights must not get a scale that clips most of them.
-        length = _nearest_within(abs(peak) / reach, 1, DType.int8.highest)
+        length = _nearest_within(abs(peak) / reach, 1, _MOST_MULTIPLE)
         multiple = (peak > 0).select(-length, length)
         inverse = 1 / multiple
 

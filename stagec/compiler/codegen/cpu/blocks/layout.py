@@ -70,7 +70,8 @@ class Group:
     def multiples(self, field: int, half: Val | int) -> Ptr:
         """Where a nested group has its multiples of those."""
         start = (self._head + self.format.fields * self.lanes).cast(DType.int8)
-        return start + ((field * self.format.groups + self._place) * 2 + half) * self.lanes
+        number = field * self.format.scales + (self._place >> (self.format.sharing - 1))
+        return start + (number * 2 + half) * self.lanes
 
     def fetch(self, ahead: Val) -> None:
         """Prefetches the group's share of the block that lies so many words `ahead`."""

@@ -29,6 +29,7 @@ FORMS: dict[str, str | Quantization | None] = {
     "float32": None,
     **{format: format for format in ("bfloat16", "float16", "int8", "int4")},
     "int4-16": Quantization("int4", group_size=16),
+    "int4-32": Quantization("int4", group_size=32),
     "int4-64": Quantization("int4", group_size=64),
     "int4-128": Quantization("int4", group_size=128),
     "int4-skip-head": Quantization("int4", skip=["embed_tokens.*"]),

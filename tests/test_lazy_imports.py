@@ -31,6 +31,7 @@ HEAVY = {
     "onnx",
     "stagec.onnx",
     # Other libraries
+    "gguf",
     "importlib.metadata",
     "msgspec",
     "networkx",

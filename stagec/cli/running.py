@@ -138,7 +138,7 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
     if isinstance(loaded, np.ndarray):
         return with_bfloat16(loaded)
     # They are copied, since the program writes to those that are buffers.
-    return {name: stored.read().copy() for name, stored in open_npz(path).arrays.items()}
+    return {name: np.array(stored.read()) for name, stored in open_npz(path).arrays.items()}
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

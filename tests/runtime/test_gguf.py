@@ -8,8 +8,17 @@ import numpy as np
 import pytest
 
 import stagec
-from stagec import DType, MissingPackageError, WeightError, compilation, load_weights, nn
+from stagec import (
+    DType,
+    MissingPackageError,
+    TensorType,
+    WeightError,
+    compilation,
+    load_weights,
+    nn,
+)
 from stagec import functional as F
+from stagec.graph import trace
 from tests.kernels.gguf_weights import in_blocks, write_gguf
 from tests.kernels.harness import assert_close, normal
 
@@ -122,7 +131,7 @@ def test_binding_follows_the_formats_and_an_artifact_keeps_them(path, tmp_path):
 def test_an_export_for_another_cpu_stays_narrow(path, tmp_path):
     weights, file = load_weights(path), tmp_path / "model.stagec"
     run = compilation.compile(layer(), weights)(X)
-    for target in ("x86-64-v2",):
+    for target in ("x86-64-v2", "x86-64"):
         run.export(file, target=target, weights=weights)
         run = stagec.load(file)
         assert is_narrow(run)
@@ -136,5 +145,8 @@ def test_jit_vmap_and_graphs_take_a_checkpoint_or_a_dict(path):
         assert_close(stagec.jit(stagec.vmap(layer()), weights=weights)(X).to_numpy(), EXPECTED)
         inner = stagec.jit(layer(), weights=weights)
         assert_close(compilation.compile(lambda x, f=inner: f(x))(X)(X).to_numpy(), EXPECTED)
+        graph = trace(layer(), TensorType("float32", X.shape), weights=weights)
+        graph.finalize()
+        assert_close(graph.run([X])[0].to_numpy(), EXPECTED)
     assert_close((F.asarray(X) @ W.T).to_numpy(), EXPECTED)
     assert_close(compilation.compile(lambda x: x @ F.asarray(W).T)(X)(X).to_numpy(), EXPECTED)

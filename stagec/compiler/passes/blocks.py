@@ -118,8 +118,8 @@ def _with_ties(site: Op, kinds: Mapping[WeightName, _Kind]) -> Op:
     ties = list(site.ties)
     for tie in site.ties:
         if kind := kinds.get(WeightName(tie.placeholder, True)):
-            names = (source_of_blocks(name, kind.format) for name in (tie.placeholder, tie.target))
-            ties.append(ops.Tie(*names, tie.target_is_placeholder))
+            own, target = (source_of_blocks(x, kind.format) for x in (tie.placeholder, tie.target))
+            ties.append(tie._replace(placeholder=own, target=target))
     return site.replace(ties=tuple(ties))
 
 

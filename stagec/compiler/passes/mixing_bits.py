@@ -71,7 +71,8 @@ def choose_mix(
     sizes: Counter[Matrix] = Counter()
     for graph, runs in _count_sites(entry).items():
         for right in {node.inputs[1] for node in graph.nodes if is_quantized(node, graph)}:
-            sizes[Matrix(*map(int, right.shape[-2:]))] += runs * int(right.type.size)
+            depth, columns = map(int, right.shape[-2:])
+            sizes[Matrix(depth, columns)] += runs * int(right.type.size)
     if request.group_size is not None:
         return Mix({(x.depth, x.columns): f"int4_{request.group_size}" for x in sizes}, {})
     tables = _vocabularies(entry, quantized, {matrix.depth for matrix in sizes})

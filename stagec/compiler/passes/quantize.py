@@ -224,7 +224,7 @@ def _by_groups(left: Term, right: Term, request: Quantization, target: Target) -
     if instruction is None or request.format != "int8":
         return _in_float32(rounded_in_groups(left, size), right, request, target)
     assert isinstance(target, CpuTarget)
-    op = ops.GroupedMatMul(columns, size, instruction)
+    op = grouped.matmul_for(target, columns, size, instruction)
     words = left.apply(op.rounding)
     codes, scales = _int8_weights(right)
     return words.apply(op, grouped.int8_panels(codes, op, target)) * scales

@@ -1,4 +1,4 @@
-"""Weights of four bits: their layout, the op that makes them, and the matmul that reads them.
+"""The 4-bit weights of a GPU and of a recurrent layer, and the ops that make and read them.
 
 A matrix becomes int32 words, `[..., panels, groups * (group_size + 8), lanes]`. A panel has
 `8 * lanes` columns, and a group is `group_size` of its rows. Each of those is one vector of words,

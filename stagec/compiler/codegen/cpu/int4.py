@@ -1,4 +1,4 @@
-"""Multiplies by 4-bit weights, and generates the kernel that quantizes them.
+"""Multiplies a recurrent state by 4-bit weights, and quantizes those and the ones of a GPU.
 
 `ir.ops.int4` describes their layout. A few rows multiply the codes themselves, and scale each
 group's sums. For more rows, it is cheaper to expand a panel to float32 once, and to leave the rest

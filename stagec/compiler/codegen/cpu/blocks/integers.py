@@ -59,7 +59,7 @@ def _parts(format: BlockFormat, instruction: str) -> list[Part]:
         return [Part(steps, 0 if instruction == "sdot" and format.bits == 8 else format.zero)]
     if format.bits == 8:
         return [Part(steps, 0, 0), Part(steps, format.zero >> 4, 4)]
-    most = DType.int16.highest // (2 * INT8_MAX * (format.zero or 1 << format.bits))
+    most = int(DType.int16.highest) // (2 * INT8_MAX * (format.zero or 1 << format.bits))
     assert len(steps) <= most or not format.zero
     return [Part(steps[first : first + most], format.zero) for first in steps[::most]]
 

@@ -138,7 +138,7 @@ def every_op():
             (ops.QuantizeInt4(16, 4), f32(4, 20)),
             (ops.Int4MatMul(20, 16), x, i32(1, 24, 4)),
             (ops.RoundGroups(16, 4), x),
-            (ops.FitBlocks("nested4_32", 4), f32(4, 20)),
+            (ops.FitBlocks("nested4", 4), f32(4, 20)),
             (ops.PackBlocks("Q4_0", 4), TensorType("uint8", [20, 18])),
             (ops.BlockMatMul("Q4_0", 20), f32(3, 32), i32(3, 9, 4)),
             (ops.BlockLookup("Q4_0", 32, 20), i32(5), i32(3, 9, 4)),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from stagec import DType
 from stagec.ir.dtypes import as_dtype
 from tests.helpers import spec_of, widened
+from tests.random_programs import late_sizes
 from tests.random_programs.operations import (
     DISCONTINUOUS,
     LARGE_SIZES,
@@ -33,6 +34,8 @@ QUADRATIC = {"outer", "matmul", "attention", "composed_attention"}
 #: The steps to draw from. Those with kernels or control flow of their own come up more often.
 STEP_NAMES = ["linear", *OPERATIONS, *NESTED, "cast", "body", *sorted(FOR_FLOAT_MATRICES)]
 STEP_NAMES += ["load", "store", "weight", "matmul", "softmax"] * 2
+#: Those of a program with sizes from data, which `vmap` cannot batch.
+LATE_STEP_NAMES = [*STEP_NAMES, *NESTED * 3, *[*late_sizes.OPERATIONS] * 4]
 
 
 def example_count(usual):
@@ -48,7 +51,7 @@ def programs():
     return st.randoms(use_true_random=False).map(random_program)
 
 
-def random_program(random, large=IS_LARGE, most_steps=10):
+def random_program(random, large=IS_LARGE, most_steps=10, has_late_sizes=False):
     sizes, (fewest, most) = (LARGE_SIZES, LARGE_COUNTS) if large else (SMALL_SIZES, SMALL_COUNTS)
     shape = ()
     while not shape or not fewest <= np.prod(shape) <= most:
@@ -56,22 +59,24 @@ def random_program(random, large=IS_LARGE, most_steps=10):
     kinds = tuple(random.choice(["static", "static", *AXIS_KINDS]) for _ in shape)
     program = Program(shape, random.choice(DTYPES), kinds)
     x, y, buffer = program.arguments()
-    steps, _ = _random_steps(random, [x, y], [True, True], buffer, most_steps, most, depth=2)
+    names = LATE_STEP_NAMES if has_late_sizes else STEP_NAMES
+    steps, _ = _random_steps(random, names, [x, y], [True, True], buffer, most_steps, most, depth=2)
     last = len(steps) + 1
     outputs = (last, *(random.randint(0, last) for _ in range(random.randint(0, 3))))
     return replace(program, steps=steps, outputs=outputs)
 
 
-def _random_steps(random, values, exact, buffer, most_steps, most_elements, depth):
+def _random_steps(random, names, values, exact, buffer, most_steps, most_elements, depth):
     """Steps that NumPy can run on `values`, and whether the last value is exact."""
     steps = []
     for _ in range(random.randint(most_steps // 2, most_steps)):
-        name = random.choice(STEP_NAMES)
+        name = random.choice(names)
         x = max(len(values) - 1 - random.choice([0, 0, 0, 1, 2, 4]), 0)
         alike = [i for i, value in enumerate(values) if spec_of(value) == spec_of(values[x])]
         y = random.choice(alike)
         axis = random.randint(0, max(values[x].ndim - 1, 0))
-        step = Step(name, x, y, axis, random.randint(0, 3))
+        kind = late_sizes.LateStep if name in late_sizes.OPERATIONS else Step
+        step = kind(name, x, y, axis, random.randint(0, 3))
         is_exact = exact[x] and exact[y]
         if not _applies(name, values[x], is_exact, buffer, most_elements, depth):
             continue
@@ -82,7 +87,7 @@ def _random_steps(random, values, exact, buffer, most_steps, most_elements, dept
         if name in NESTED:
             operands = [values[x], values[y]]
             body, is_exact = _random_steps(
-                random, operands, [is_exact] * 2, buffer.copy(), 4, most_elements, depth - 1
+                random, names, operands, [is_exact] * 2, buffer.copy(), 4, most_elements, depth - 1
             )
             step = replace(step, body=body)
         written = buffer.copy()
@@ -109,7 +114,7 @@ def _applies(name, x, is_exact, buffer, most_elements, depth):
         return is_exact and spec_of(x) == spec_of(buffer)
     if name in ROUNDING:
         return dtype in (DType.float32, DType.float64) and x.size > 0 and x.ndim > 0
-    if (name in DISCONTINUOUS or name == "cast") and not is_exact:
+    if (name in DISCONTINUOUS or name in late_sizes.OPERATIONS or name == "cast") and not is_exact:
         return False
     if name in QUADRATIC and x.size * max(x.shape, default=0) > 10 * most_elements:
         return False

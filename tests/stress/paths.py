@@ -18,10 +18,12 @@ import numpy as np
 import stagec
 from stagec import Dim, Tensor, compilation, vmap
 from stagec import functional as F
+from stagec.graph import transforms
 from stagec.ir.locations import shareable_text
 from stagec.onnx import to_model
 from stagec.runtime.target import VECTOR_LEVELS, host_target
 from tests.gpu.harness import GPU, run_on, simulated_gpus
+from tests.onnx.exporting import run_onnx
 from tests.random_programs.batches import batch_of, looped, specs_of
 from tests.random_programs.checking import assert_agree, tolerance_of
 from tests.random_programs.drawing import LARGEST_FLOAT, random_program
@@ -31,6 +33,8 @@ from tests.stress.guards import AT_END, AT_START
 
 #: The share of programs whose shapes reach the kernels' blocks and split reductions.
 _LARGE_SHARE = 0.025
+#: Every so many programs, one has sizes from data.
+_LATE_PERIOD = 4
 #: The most steps of a program, besides those of its bodies. Compiling them takes most of the time.
 _LENGTHS = [4, 4, 6, 10]
 
@@ -120,6 +124,23 @@ def through_onnx(program, random):
         assert_right(program, outcome(lambda *inputs: loaded.run(inputs), arrays))
 
 
+def in_onnx_runtime(program, random):
+    program = replace(program, steps=without_writes(program.steps))
+    graph = graph_of(program)
+    random.choice(list(PREPARATIONS.values()))(graph)
+    model = to_model(graph, opset_version=random.choice([13, 18, 23]))
+    assert_right(program, outcome(lambda *inputs: run_onnx(model, inputs), program.arguments()))
+
+
+def as_model_graph(program, random):
+    program = replace(program, steps=without_writes(program.steps))
+    graph = graph_of(program)
+    graph.optimize([transforms.inline_calls] if random.random() < 0.5 else [])
+    random.choice(list(PREPARATIONS.values()))(graph)
+    graph.finalize()
+    assert_right(program, outcome(lambda *inputs: graph.run(inputs), program.arguments()))
+
+
 def on_simulated_gpu(program, random):
     """The simulator has guards and poison of its own. `make test-gpu` is where `ptxas` judges."""
     function, specs = partial(program.run, F), program.specs()
@@ -137,15 +158,17 @@ def vectors_of(level):
 
 
 PATHS = [compiled, lazy, mapped, through_onnx, on_simulated_gpu]
+LATE_PATHS = [compiled, lazy, as_model_graph, in_onnx_runtime, on_simulated_gpu]
 
 
 def check(number):
     """Whether the program passes. Its paths take the vector levels in turn, so it meets all."""
     random = Random(number)
-    program = random_program(random, random.random() < _LARGE_SHARE, random.choice(_LENGTHS))
+    is_large, is_late = random.random() < _LARGE_SHARE, number % _LATE_PERIOD == 0
+    program = random_program(random, is_large, random.choice(_LENGTHS), is_late)
     levels, passes = list(VECTOR_LEVELS), True
     stagec.cache.clear()
-    for turn, path in enumerate(PATHS, start=number):
+    for turn, path in enumerate(LATE_PATHS if is_late else PATHS, start=number):
         level = levels[turn % len(levels)]
         print(f"program {number}, {path.__name__}, {level}", flush=True)
         try:

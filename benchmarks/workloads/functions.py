@@ -153,6 +153,13 @@ def _top_8(np: Any, x: Any) -> Any:
     return np.sort(np.partition(x, -8)[:, -8:])[:, ::-1]
 
 
+def _unique_all(torch: Any, x: Any) -> Any:
+    values, inverse, counts = torch.unique(x, return_inverse=True, return_counts=True)
+    places = torch.arange(x.numel())
+    firsts = torch.full_like(counts, x.numel()).scatter_reduce(0, inverse.flatten(), places, "amin")
+    return values, firsts, inverse, counts
+
+
 def _scatter(np: Any, x: Any, indices: Any, updates: Any) -> Any:
     result = x.copy()
     np.put_along_axis(result, indices, updates, axis=1)
@@ -223,10 +230,15 @@ _ALONG_AN_AXIS = {
     "cumulative_sum": Function(call=_ALONG_ROWS, torch="cumsum"),
     "max": Function(call=_ALONG_ROWS, torch="amax"),
     "min": Function(call=_ALONG_ROWS, torch="amin"),
+    "nonzero": Function([_truth], torch=lambda t, x: t.nonzero(x, as_tuple=True)),
     "prod": Function([_near_one], _ALONG_ROWS),
     "searchsorted": Function([_sorted_row, _real]),
     "sort": Function(torch=lambda t, x: t.sort(x).values),
     "top_k": Function(call=lambda f, x: f(x, 8)[0], numpy=_top_8, torch="topk"),
+    "unique_all": Function(torch=_unique_all),
+    "unique_counts": Function(torch=lambda t, x: t.unique(x, return_counts=True)),
+    "unique_inverse": Function(torch=lambda t, x: t.unique(x, return_inverse=True)),
+    "unique_values": Function(numpy="unique", torch="unique"),
 }
 
 

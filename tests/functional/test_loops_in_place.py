@@ -8,7 +8,7 @@ from stagec import functional as F
 from stagec.compiler.passes.decompose import decompose
 from stagec.compiler.passes.fusion import fuse
 from stagec.compiler.passes.rewrite import simplify
-from stagec.compiler.schedule.memory import updated_in_place
+from stagec.compiler.schedule.in_place import updated_in_place
 from tests.helpers import assert_close, sample, spec_of
 from tests.reference import interpret
 
@@ -21,7 +21,7 @@ STEPS = {
     "fills": (True, lambda i, a, b: (put(a, i, b[:1]), b + 1)),
     "adds": (True, lambda i, a, b: (put(a, i // 2, b[:1], "add"), b)),
     "reads first": (True, lambda i, a, b: (put(a, i, (c := b + F.sin(a))[:1]), c)),
-    "reads afterwards": (False, lambda i, a, b: (put(a, i, b[:1]), b + a)),
+    "reads afterwards": (True, lambda i, a, b: (put(a, i, b[:1]), b + a)),
     "reads its own rows": (
         False,
         lambda i, a, b: (

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from stagec.compiler.passes.accesses import alias_offset
+from stagec.compiler.schedule.in_place import earlier_forms, updated_in_place
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node, Value
@@ -59,6 +60,7 @@ def plan_memory(
     for position, value in enumerate(graph.results):
         is_own = is_own_result(graph, value)
         places[value] = Place("block", next(new_blocks)) if is_own else Place("result", position)
+    places.update((value, places[result]) for value, result in earlier_forms(graph).items())
     last_uses = _last_uses(graph)
     expiring: dict[Node, list[Place]] = defaultdict(list)
     for node in graph.nodes:
@@ -176,29 +178,3 @@ def _typical(size: Size) -> int:
         return dims.evaluate(size, values)
     except ValueError:  # These values happen to make a divisor zero.
         return 0
-
-
-def updated_in_place(step: Graph) -> set[int]:
-    """The positions of the results of a loop's step that may share memory with their parameter.
-
-    A loop that fills a tensor row by row would otherwise copy all of it twice for each row.
-    """
-    readers = step.readers()
-    return {
-        position
-        for position, (old, new) in enumerate(zip(step.parameters, step.results, strict=False))
-        if new.node is not None
-        and readers[old][-1:] == [new.node]
-        and all(isinstance(node.op, ops.Kernel) for node in readers[old])  # No alias reads it.
-        and old not in step.results
-        and _only_scatters_into(new.node, old)
-    }
-
-
-def _only_scatters_into(node: Node, target: Value) -> bool:
-    """Whether the kernel ends in a scatter into `target`, and reads `target` for nothing else."""
-    assert isinstance(node.op, ops.Kernel)
-    body = node.op.body
-    last, parameter = body.nodes[-1], body.parameters[node.inputs.index(target)]
-    is_only_read = node.inputs.count(target) == 1 and body.readers()[parameter] == [last]
-    return is_only_read and isinstance(last.op, ops.Scatter) and last.inputs[0] is parameter

@@ -16,7 +16,7 @@ from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import ShapeLike, as_axis, as_sizes, dtype_or
 from stagec.frontend.functions.casts import convert, to_tensor
 from stagec.frontend.hints import explaining_calls
-from stagec.frontend.operands import TensorLike, as_operand, dtype_of
+from stagec.frontend.operands import Operand, TensorLike, as_operand, dtype_of
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import as_tensor, emit
 from stagec.ir import dims
@@ -95,7 +95,7 @@ def uniform(
     # Half of the span is finite even where the span is not.
     half_low, half_high = (convert(x, dtype.widened) * 0.5 for x in (low, high))
     spread = convert((half_low + fractions * (half_high - half_low)) * 2, dtype)
-    return F.maximum(F.minimum(spread, F.nextafter(high, low)), low)
+    return F.clip(spread, low, F.maximum(F.nextafter(high, low), low))
 
 
 @explaining_calls
@@ -157,11 +157,13 @@ def randint(
     dtype, drawn = dtype_or(dtype, DType.int64), bits(key, shape, DType.uint64)
     if not dtype.is_integer:
         raise InvalidTypeError(f"an integer dtype is needed, not {dtype}")
-    for bound in map(as_operand, (minval, maxval)):
+    start, stop = as_operand(minval), as_operand(maxval)
+    for bound in (start, stop):
         if not dtype_of(bound).is_integer:
             raise InvalidTypeError(f"a bound must be an integer, not {dtype_of(bound)}")
     # The greatest value fits the dtype, even where `maxval` does not.
-    low, last = (_clamped(x, dtype, drawn.shape) for x in (minval, as_operand(maxval) - 1))
+    greatest = stop - 1 if isinstance(stop, int) else F.subtract(stop, 1)
+    low, last = (_clamped(x, dtype, drawn.shape) for x in (start, greatest))
     first, is_empty = convert(low, DType.uint64), F.less_equal(maxval, low)
     span = convert(last, DType.uint64) - first + 1  # It wraps to 0 if it has all 2**64 values.
     return F.where(is_empty, low, convert(first + drawn - drawn // span * span, dtype))
@@ -223,10 +225,10 @@ def _parameter(value: object, dtype: DType, shape: Shape, role: str) -> Tensor:
     return tensor
 
 
-def _clamped(bound: object, dtype: DType, shape: Shape) -> Tensor:
+def _clamped(bound: Operand, dtype: DType, shape: Shape) -> Tensor:
     """A bound in `dtype`. A number must fit, and a tensor is clamped."""
-    if isinstance(tensor := as_operand(bound), Tensor):
-        bound = F.clip(tensor, dtype.lowest, dtype.highest)
+    if isinstance(bound, Tensor):
+        bound = F.clip(bound, dtype.lowest, dtype.highest)
     return _parameter(bound, dtype, shape, "a bound")
 
 

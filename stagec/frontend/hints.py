@@ -65,7 +65,7 @@ FUNCTION_HINTS = _by_name(
         "topk": "use F.top_k",
         "unbind": "use F.unstack",
         "unsqueeze": "use F.expand_dims",
-        "nonzero unique": "a result's shape cannot depend on data, so use F.where with a mask",
+        "unique": "use F.unique_values, F.unique_counts, F.unique_inverse or F.unique_all",
         "rand randn random": "use stagec.random",
         "backward grad no_grad requires_grad": "stagec only runs models, and has no gradients",
     }
@@ -73,7 +73,6 @@ FUNCTION_HINTS = _by_name(
 
 _TENSOR_HINTS = _by_name(
     {
-        "at": "use F.scatter or F.where, or write x[key] = value to a buffer",
         "block_until_ready": "use stagec.realize(x)",
         "bool double float half int long type_as": "use x.astype(dtype)",
         "clone copy": "use Tensor(x)",

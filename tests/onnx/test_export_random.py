@@ -19,6 +19,10 @@ def uses_bfloat16(steps):
     return any(step.dtype is DType.bfloat16 or uses_bfloat16(step.body) for step in steps)
 
 
+def draws(steps):
+    return any(step.name == "draw" or draws(step.body) for step in steps)
+
+
 @example_count(25)
 @given(
     programs(),
@@ -30,6 +34,8 @@ def test_random_programs(program, preparation, opset, optimize):
     program = replace(program, steps=without_writes(program.steps))
     if opset in (11, 12) and (program.dtype is DType.bfloat16 or uses_bfloat16(program.steps)):
         opset = 13
+    if 0 < opset < 18 and draws(program.steps):
+        opset = 18
     graph = graph_of(program)
     PREPARATIONS[preparation](graph)
     model = to_model(graph, opset_version=opset, optimize=optimize)

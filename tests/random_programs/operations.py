@@ -4,7 +4,7 @@ import numpy as np
 
 from stagec import Tensor
 from tests.helpers import sample
-from tests.random_programs import layers
+from tests.random_programs import layers, loops
 
 #: The sizes that an axis of an input may have.
 SMALL_SIZES = [3, 17, 2, 1, 5, 8, 33, 64, 130, 7, 0, 4]
@@ -65,6 +65,7 @@ CONTINUOUS = {
     "vecdot": lambda xp, x, y, axis, n: xp.vecdot(x, y),
     "convolve": layers.convolve,
     "max_pool": layers.max_pool,
+    **loops.CONTINUOUS,
 }
 DISCONTINUOUS = {
     "less": lambda xp, x, y, axis, n: x < y,
@@ -77,6 +78,7 @@ DISCONTINUOUS = {
     ),
     "any": lambda xp, x, y, axis, n: xp.any(x == y, axis=axis, keepdims=n % 2 == 0),
     "quotient": lambda xp, x, y, axis, n: x // (n + 2),
+    **loops.DISCONTINUOUS,
 }
 ROUNDING = {
     "tanh": lambda xp, x, y, axis, n: xp.tanh(x / 8),

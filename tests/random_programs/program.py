@@ -8,10 +8,10 @@ from stagec import BufferType, Dim, DType, TensorType, compilation
 from stagec import functional as F
 from stagec.ir.dtypes import as_dtype
 from tests.helpers import sample, widened
-from tests.random_programs import layers
+from tests.random_programs import layers, loops
 from tests.random_programs.operations import OPERATIONS
 
-NESTED = ["body", "cond", "while"]
+NESTED = ["body", "cond", "while", "scan_body"]
 #: How an argument declares a size.
 AXIS_KINDS = {
     "static": lambda size, owner: size,
@@ -65,6 +65,8 @@ class Step:
             return _cond(xp, is_even, call, lambda x, y: body(y, x), x, y)
         if self.name == "while":
             return _swap_and_repeat(xp, self.number, call, x, y)
+        if self.name == "scan_body":
+            return loops.scan_body(xp, self.number % 2 == 1, call, x, y)
         return xp.stack([call(x, y), call(y, x)])
 
 

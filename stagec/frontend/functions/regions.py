@@ -19,7 +19,17 @@ from stagec.frontend.tracing.emit import assign, emit, emit_all
 from stagec.frontend.views import Step, matching_axes
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
-from stagec.ir.ops import Broadcast, BufferScatter, DynamicSlice, Gather, Permute, Scatter, Slice
+from stagec.ir.ops import (
+    Broadcast,
+    BufferScatter,
+    DynamicSlice,
+    Elementwise,
+    Gather,
+    Permute,
+    Scatter,
+    Slice,
+)
+from stagec.ir.ops.indexing import Combiner
 
 #: Along one axis, a window or an index tensor.
 Entry = Window | Tensor
@@ -78,13 +88,11 @@ def store(x: Tensor, region: Region, steps: Sequence[Step] = (), by_subscript: b
         )
     base, chain = x._base, [*x._steps, *steps]
     shape = chain[-1].shape if chain else base.shape
-    if 0 in shape and any(0 in step.source for step in chain):
+    if _is_empty(shape, chain):
         return
-    if region.partial_axes(shape) and any(dims.product(step.source) == 1 for step in chain):
-        # A tensor of one element may have no axis to index, yet the index must still be checked.
+    if _loses_indices(region, shape, chain):
         region = _whole(_updated(views.followed(x, steps), region))
-    for step in reversed(chain):
-        region = _before(step, region)
+    region = _before_all(chain, region)
     scope = current_scope()
     if scope is not None and not base.is_buffer:
         assign(base, read(_updated(base, region), scope), scope, by_subscript)
@@ -95,12 +103,36 @@ def store(x: Tensor, region: Region, steps: Sequence[Step] = (), by_subscript: b
         write_windows(base, [e for e in region.entries if isinstance(e, Window)], region.values)
 
 
-def _updated(x: Tensor, region: Region) -> Tensor:
+def updated_copy(x: Tensor, region: Region, steps: Sequence[Step], combiner: Combiner) -> Tensor:
+    """What `x` would hold if `store` combined the values with what is there. `x` stays as it is."""
+    shape = steps[-1].shape if steps else x.shape
+    if _is_empty(shape, steps):
+        return views.unchanged(x)
+    if _loses_indices(region, shape, steps):
+        region, combiner = _whole(_updated(views.followed(x, steps), region, combiner)), "replace"
+    return _updated(x, _before_all(steps, region), combiner)
+
+
+def combined(old: Tensor, new: Tensor, combiner: Combiner) -> Tensor:
+    """What a scatter makes of elements that it updates once each."""
+    return new if combiner == "replace" else emit(Elementwise(combiner), old, new)
+
+
+def _is_empty(shape: Shape, steps: Sequence[Step]) -> bool:
+    return 0 in shape and any(0 in step.source for step in steps)
+
+
+def _loses_indices(region: Region, shape: Shape, steps: Sequence[Step]) -> bool:
+    """A tensor of one element may have no axis to index, yet the index must still be checked."""
+    return bool(region.partial_axes(shape)) and any(dims.product(s.source) == 1 for s in steps)
+
+
+def _updated(x: Tensor, region: Region, combiner: Combiner = "replace") -> Tensor:
     """What `x` holds after the write."""
     if not region.partial_axes(x.shape):
-        return region.values
+        return combined(x, region.values, combiner)
     axis, operands = _as_scatter(region, x.shape)
-    return emit(Scatter(axis, "replace"), x, *operands)
+    return emit(Scatter(axis, combiner), x, *operands)
 
 
 def _as_scatter(region: Region, shape: Shape) -> tuple[int, list[Tensor]]:
@@ -120,6 +152,12 @@ def _is_whole(entry: Entry, extent: Size) -> bool:
 
 def _positions(window: Window, extent: Size) -> Tensor:
     return read_windows(views.positions(extent), [window])
+
+
+def _before_all(steps: Sequence[Step], region: Region) -> Region:
+    for step in reversed(steps):
+        region = _before(step, region)
+    return region
 
 
 def _before(step: Step, region: Region) -> Region:

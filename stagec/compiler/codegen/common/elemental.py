@@ -159,9 +159,9 @@ class Elements:
                 operands = [self.broadcast_at(value, index, mask) for value in inputs]
                 return apply_elemental(self.builder, node, op, operands)
             case ops.Threefry():
-                words = threefry(*[self.broadcast_at(value, index, mask) for value in inputs])
-                first, second = (word.to(DType.uint64) for word in words)
-                return (first << 32) | second
+                operands = [self.broadcast_at(value, index, mask) for value in inputs]
+                words: Sequence[Val] = threefry(*operands)
+                return (words[0].to(DType.uint64) << 32) | words[1].to(DType.uint64)
             case ops.Cast(dtype):
                 return conversions.convert(self.at(inputs[0], index, mask), inputs[0].dtype, dtype)
             case ops.Constant(type):

@@ -256,8 +256,8 @@ def _elementwise(scope: Scope, op: ops.Elementwise, *operands: Term) -> Term:
 
 
 def _threefry(scope: Scope, op: ops.Threefry, *words: Term) -> Term:
-    first, second = (word.cast(DType.uint64) for word in threefry(*words))
-    return (first << 32) | second
+    encrypted: tuple[Term, Term] = threefry(*words)
+    return (encrypted[0].cast(DType.uint64) << 32) | encrypted[1].cast(DType.uint64)
 
 
 RULES: dict[type[Op], Rule] = {

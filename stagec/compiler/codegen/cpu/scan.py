@@ -71,7 +71,9 @@ def _scan_columns(
 ) -> None:
     assert isinstance(node.op, ops.Scan | ops.ScanBlocks)
     x, axis = node.inputs[0], node.op.axis
-    accumulator = Accumulator(kernel.builder, node.op.reducer, x.dtype, span.extent)
+    accumulator = Accumulator(
+        kernel.builder, node.op.reducer, x.dtype, span.extent, keeps_sign=True
+    )
 
     def step(lanes: Lanes, total: Val) -> Val:
         at = replace_axis(index, axis, lanes.position)
@@ -90,7 +92,9 @@ def _scan_row(kernel: Kernel, node: Node, index: Index, span: Span, part: Size) 
     assert isinstance(node.op, ops.Scan | ops.ScanBlocks)
     x, axis = node.inputs[0], node.op.axis
     # Totals of floats are always wide, so that those of a few neighbors cannot overflow.
-    accumulator = Accumulator(kernel.builder, node.op.reducer, x.dtype, MOST_NARROW_STEPS + 1)
+    accumulator = Accumulator(
+        kernel.builder, node.op.reducer, x.dtype, MOST_NARROW_STEPS + 1, keeps_sign=True
+    )
     width = kernel.target.lanes(accumulator.dtype)
 
     def step(lanes: Lanes, total: Val) -> Val:

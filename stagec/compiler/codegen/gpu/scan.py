@@ -49,7 +49,9 @@ class _Scan:
 
     @property
     def accumulator(self) -> Accumulator:
-        return Accumulator(self.kernel.builder, self.op.reducer, self.x.dtype, self.length)
+        return Accumulator(
+            self.kernel.builder, self.op.reducer, self.x.dtype, self.length, keeps_sign=True
+        )
 
     def suits_threads(self) -> Size:
         """The gate of the launch in which each thread has a line."""

@@ -18,13 +18,21 @@ Entry = tuple[Val, Val]
 
 
 class Accumulator:
-    """How a reducer folds values of one dtype over a number of steps."""
+    """How a reducer folds values of one dtype over a number of steps.
 
-    def __init__(self, builder: Builder, reducer: Reducer, dtype: DType, steps: Size) -> None:
+    As in NumPy, a sum starts from 0.0. If it `keeps_sign`, as a running total does, it starts from
+    -0.0, which changes no other number.
+    """
+
+    def __init__(
+        self, builder: Builder, reducer: Reducer, dtype: DType, steps: Size, keeps_sign: bool
+    ) -> None:
         self.builder, self.reducer, self.result_dtype = builder, reducer, dtype
         drifts = reducer in ("sum", "prod") and dims.bounds(steps)[1] > MOST_NARROW_STEPS
         self.dtype = DType.float64 if dtype.is_float and drifts else dtype.widened
         self.identity = identity_of(reducer, dtype)
+        if keeps_sign and reducer == "sum" and dtype.is_float:
+            self.identity = -0.0
 
     def start(self, lanes: int) -> Val:
         return self.builder.constant(self.identity, self.dtype, lanes)

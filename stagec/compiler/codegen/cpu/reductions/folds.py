@@ -40,7 +40,8 @@ class Fold:
             self._origin = replace_axis(self._origin, axis, part.start)
 
     def accumulator(self, steps: Size) -> Accumulator:
-        return Accumulator(self.kernel.builder, self.reducer, self.operand.dtype, steps)
+        is_part = isinstance(self.node.op, ops.PartialReduce)  # It may go into a running total.
+        return Accumulator(self.kernel.builder, self.reducer, self.operand.dtype, steps, is_part)
 
     def accumulator_within(self, overall: Accumulator) -> Accumulator:
         """The accumulator for a few steps. A product keeps the wide one, or it might overflow."""

@@ -25,7 +25,7 @@ LEFT_OUT = {"complex64", "complex128", "imag", "fft", "linalg"}
 NAMES = {x for x in strict.__all__ if "strict" not in x.lower() and x[0] != "_"}
 NAMES -= NOT_IN_THE_STANDARD
 FUNCTIONS = sorted(x for x in NAMES - LEFT_OUT if inspect.isfunction(getattr(strict, x)))
-QUICK = {"cumulative_sum", "floor_divide", "searchsorted", "getitem"}
+QUICK = {"floor_divide", "getitem"}
 #: The standard does not say which of two zeros these give.
 ANY_ZERO = {"clip", "matmul", "max", "maximum", "min", "minimum", "sign", "tensordot", "vecdot"}
 ANY_ZERO |= {"mean", "sum", *(x for x in FUNCTIONS if x.startswith("unique"))}

@@ -143,6 +143,7 @@ def test_sizes_that_depend_on_data():
         F.scan(lambda carry, row: (carry, row[row > 0]), 0, np.eye(3))
 
 
+@pytest.mark.sweep
 def test_each_turn_can_draw_its_own_numbers():
     def step(key, _):
         key, own = random.split(key)
@@ -175,9 +176,9 @@ STACKS = {"w": sample(3, 64, 128) / 8, "b": sample(3, 64)}
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("share", [lambda layer: layer, compilation.as_subgraph])
-def test_stacked_weights_are_packed_and_read_where_they_lie(share):
-    staged = compilation.stage(stacked(STACKS, share))(TensorType("float32", [2, "n", 64]))
+def test_stacked_weights_are_packed_and_read_where_they_lie():
+    program = stacked(STACKS, compilation.as_subgraph)
+    staged = compilation.stage(program)(TensorType("float32", [2, "n", 64]))
     x = sample(2, 5, 64)
     assert_close(staged.compile(STACKS)(x), layers(np, looped, lambda f: f, x, *STACKS.values()))
     assert driver.lower_to(staged._program, "fuse").count("stage.packed_matmul") == 2

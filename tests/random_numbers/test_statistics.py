@@ -49,6 +49,7 @@ def test_normal_numbers_have_the_right_tails():
         assert abs(np.mean(x**power) - mean) < SCORE * math.sqrt(variance / COUNT)
 
 
+@pytest.mark.sweep
 def test_bernoulli_and_categorical():
     p = np.float16([0, 1e-3, 0.3, 1])
     means = np.asarray(random.bernoulli(KEY, p, (COUNT, 4))).mean(0)

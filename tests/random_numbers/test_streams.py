@@ -1,6 +1,5 @@
 """Which numbers a key gives: JAX's, and the same on every path."""
 
-import jax
 import numpy as np
 import pytest
 
@@ -39,6 +38,8 @@ def test_the_published_vector_of_threefry():
 
 @pytest.mark.sweep
 def test_a_key_gives_the_numbers_of_jax():
+    import jax
+
     logits, p = sample(5, 9, 4), np.float32([0, 0.3, 1])
 
     def program(library, key):
@@ -100,6 +101,7 @@ def test_every_way_to_run_gives_the_same_bits():
     assert_same_bits(run_onnx(check_export(program, SOME_KEY), [SOME_KEY]), expected)
 
 
+@pytest.mark.sweep
 def test_a_seed_may_be_traced():
     run = compilation.compile(random.key)(TensorType("int64", []))
     for seed in (3, -7, 2**40 + 1):

@@ -6,20 +6,29 @@ That needs every read of a tensor to be over before the scatter into it begins.
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.types import BufferType
 
 
-def overwritten_at(step: Graph) -> dict[Value, int]:
-    """Each tensor that the step could update in place, and the position of the scatter into it."""
+def update_deadlines(step: Graph, inherits: Callable[[Node, Value], bool]) -> dict[Value, int]:
+    """For a value read from the state: the position of the scatter before which it must be used.
+
+    It is to the tensors that the step could update in place what `load_deadlines` is to buffers.
+    """
     positions = {node: position for position, node in enumerate(step.nodes)}
-    return {scatter.inputs[0]: positions[scatter] for scatter in _updates(step)}
+    deadlines = {scatter.inputs[0]: positions[scatter] for scatter in _updates(step)}
+    for node, position in positions.items():
+        pending = [x for x in node.inputs if deadlines.get(x, 0) > position and inherits(node, x)]
+        if pending:
+            deadlines.update(dict.fromkeys(node.outputs, min(deadlines[x] for x in pending)))
+    return deadlines
 
 
 def reading_before_updates(step: Graph) -> Graph:
-    """`step` with each of those scatters put off until its operand has been read, if it can be."""
+    """`step` with each such scatter put off until its operand has been read, if it can be."""
     readers, reordered = step.readers(), copy.copy(step)
     for scatter in _updates(step):
         nodes = reordered.nodes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
@@ -158,18 +158,13 @@ def nodes_behind(root: Node, includes: Callable[[Node], bool]) -> list[Node]:
     return list(ordered)
 
 
-def load_deadlines(
-    graph: Graph,
-    inherits: Callable[[Node, Value], bool],
-    overwritten: Mapping[Value, int] | None = None,
-) -> dict[Value, int]:
+def load_deadlines(graph: Graph, inherits: Callable[[Node, Value], bool]) -> dict[Value, int]:
     """For a value read from a buffer: the position of the write before which it must be used.
 
     A node's outputs take over the deadline of an operand if it `inherits` from that operand. A
-    small slice is then saved before the write, rather than a whole cache. `overwritten` has the
-    deadlines of tensors that are updated in place.
+    small slice is then saved before the write, rather than a whole cache.
     """
-    deadlines = dict(overwritten or {})
+    deadlines: dict[Value, int] = {}
     next_write: dict[Value, int] = {}
     for position, node in reversed(list(enumerate(graph.nodes))):
         if isinstance(node.op, ops.BufferLoad) and node.inputs[0] in next_write:

@@ -161,6 +161,16 @@ class Tensor(Conversions):
         """A view of the tensor with its last two axes swapped."""
         return functions.matrix_transpose(self)
 
+    @property
+    def at(self) -> functions.updates.Positions:
+        """`x.at[key].set(value)` is a copy of `x` in which `x[key]` is `value`, as in JAX.
+
+        `add`, `multiply`, `min` and `max` combine `value` with what is there, once for each time
+        that `key` names an element. After `set`, the last value for an element stays. `get()` is a
+        copy of `x[key]`. An index that is out of range raises `IndexError`.
+        """
+        return functions.updates.Positions(self)
+
     @explaining_calls
     def to(self, device: DeviceRef) -> Tensor:
         """The value on `device`, as a tensor that later writes to this one do not change.

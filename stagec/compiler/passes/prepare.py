@@ -20,6 +20,7 @@ from stagec.compiler.passes.quantize import (
 from stagec.compiler.passes.recurrences import packed_recurrence
 from stagec.compiler.passes.rewrite import Rewriter, copy_node, rewrite
 from stagec.compiler.passes.sink_weights import unwidened
+from stagec.compiler.passes.stacks import choose_before_products, multiply_whole_stacks
 from stagec.compiler.passes.tables import condense_checks, stored_at_binding, with_safe_indices
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
@@ -27,7 +28,7 @@ from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
 from stagec.ir.ops.terms import Term
 from stagec.ir.quantization import Quantization
-from stagec.runtime.target import Target
+from stagec.runtime.target import CpuTarget, Target
 
 
 def prepare_weights(
@@ -35,9 +36,12 @@ def prepare_weights(
 ) -> Graph:
     """Packs each weight on the right of a matmul, and wraps all work on weights in `Prepare`."""
     quantized: set[Value] = set()
+    if isinstance(target, CpuTarget):
+        entry = multiply_whole_stacks(entry)
     if quantization is not None:
         entry, quantized, _ = find_quantized(entry, quantization)
-    return _hoist(condense_checks(_pack(entry, target, quantization, quantized)))
+    entry = _hoist(condense_checks(_pack(entry, target, quantization, quantized)))
+    return choose_before_products(entry)
 
 
 def _pack(

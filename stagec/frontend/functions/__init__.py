@@ -6,12 +6,13 @@ A plain elementwise one is a line in the table of `elementwise` or `predicates`.
 The modules that are not imported below hold what the functions share. `arguments` checks axes,
 sizes and options, `casts` converts operands, and `views` rearranges tensors. `subscripts` parses
 `x[key]` into the `windows` that it reads, and `regions` carries a write back to its base.
-`images` reads the batches and settings of convolutions and pools.
+`updates` is `x.at[key]`, and `images` reads the batches and settings of convolutions and pools.
 """
 
 from typing import TYPE_CHECKING
 
 from stagec.frontend import hints
+from stagec.frontend.functions import updates as updates
 from stagec.frontend.functions.buffers import *
 from stagec.frontend.functions.channel_norms import *
 from stagec.frontend.functions.convolution import *
@@ -26,6 +27,7 @@ from stagec.frontend.functions.padding import *
 from stagec.frontend.functions.pooling import *
 from stagec.frontend.functions.predicates import *
 from stagec.frontend.functions.resampling import *
+from stagec.frontend.functions.scanning import *
 from stagec.frontend.functions.searching import *
 from stagec.frontend.functions.sets import *
 from stagec.frontend.functions.statistics import *

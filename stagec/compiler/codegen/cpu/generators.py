@@ -16,6 +16,7 @@ from stagec.compiler.codegen.cpu.int4 import emit_quantize_int4
 from stagec.compiler.codegen.cpu.kernel import THREADS, Extra, Kernel
 from stagec.compiler.codegen.cpu.loops import emit_loops
 from stagec.compiler.codegen.cpu.matmul import emit_matmul
+from stagec.compiler.codegen.cpu.slabs import with_slabs_in_memory
 from stagec.compiler.codegen.extensions.memory import CheckNumbers, Guard
 from stagec.compiler.schedule.launches import is_extension
 from stagec.ir import dims, ops
@@ -124,8 +125,9 @@ def emit_kernel(
         extras = arguments + (len(memory) + 1)
         sizes = arguments.load_pointer(DType.int64)
         indexer = load_dims(b, sizes, dim_names, extras + Extra.THREADS)
-        built.append(kernel := Kernel(indexer, graph, memory, task, scratch, extras))
-        anchor = next((x for op in GENERATORS for x in graph.nodes if type(x.op) is op), None)
+        plain, addresses = with_slabs_in_memory(indexer, graph, memory)
+        built.append(kernel := Kernel(indexer, plain, addresses, task, scratch, extras))
+        anchor = next((x for op in GENERATORS for x in plain.nodes if type(x.op) is op), None)
         if is_extension(graph):
             context = (extras + Extra.CONTEXT).load_pointer(DType.int64)
             emit_cpu_kernel(kernel, Guard(context + Context.FAILED_CHECK, numbers))

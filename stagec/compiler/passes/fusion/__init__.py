@@ -7,6 +7,7 @@ into a `Kernel` node.
 from __future__ import annotations
 
 from stagec.compiler.passes.fusion.partition import Partition
+from stagec.compiler.passes.in_place import reading_before_updates
 from stagec.compiler.passes.names import kernel_name, main_node
 from stagec.compiler.passes.rewrite import copy_node
 from stagec.ir import ops
@@ -22,9 +23,11 @@ def fuse(entry: Graph, target: Target | None = None) -> Graph:
     successors: dict[Graph, Graph] = {}
     kernels: dict[str, Graph] = {}
     recipes = {node.op.body for node in entry.all_nodes() if isinstance(node.op, ops.Prepare)}
+    steps = {node.op.step for node in entry.all_nodes() if isinstance(node.op, ops.While)}
     for graph in entry.reachable():
-        partition = Partition(graph, target, is_recipe=graph in recipes)
-        successors[graph] = _fuse_graph(graph, partition, successors, kernels)
+        ordered = reading_before_updates(graph) if graph in steps else graph
+        partition = Partition(ordered, target, is_recipe=graph in recipes, is_step=graph in steps)
+        successors[graph] = _fuse_graph(ordered, partition, successors, kernels)
     return successors[entry]
 
 

@@ -13,6 +13,7 @@ from collections import defaultdict
 from stagec.compiler.passes.accesses import alias_offset, cost_of
 from stagec.compiler.passes.fusion.groups import Group
 from stagec.compiler.passes.fusion.tile_operands import cuts_around_tiles
+from stagec.compiler.passes.in_place import update_deadlines
 from stagec.compiler.passes.patterns import (
     CHEAP,
     epilogue_ends,
@@ -22,6 +23,7 @@ from stagec.compiler.passes.patterns import (
     widens,
 )
 from stagec.compiler.passes.scatters import has_small_slabs
+from stagec.compiler.passes.stacks import is_slab
 from stagec.ir import dims, ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
@@ -39,7 +41,8 @@ def _is_in_memory(value: Value) -> bool:
 def _stored_operands(node: Node) -> tuple[Value, ...]:
     if isinstance(node.op, (*_OPAQUE, ops.RunCheck, ops.Stored)):
         return node.inputs
-    return node.inputs[1:] if isinstance(node.op, ops.Packed) else ()
+    panels = node.inputs[1:] if isinstance(node.op, ops.Packed) else ()
+    return tuple(x for x in panels if not (is_slab(x) and _is_in_memory(x.operands[0])))
 
 
 def _passes_on_deadline(reader: Node, value: Value) -> bool:
@@ -66,7 +69,7 @@ def _duplicable(graph: Graph) -> set[Value]:
 class Partition:
     """Decides whether each node is the root of a group, a member of groups, or kept as it is."""
 
-    def __init__(self, graph: Graph, target: Target | None, is_recipe: bool) -> None:
+    def __init__(self, graph: Graph, target: Target | None, is_recipe: bool, is_step: bool) -> None:
         self._is_recipe = is_recipe
         #: An alias starts at a multiple of so many bytes.
         self._alignment = OPERAND_ALIGNMENT if isinstance(target, GpuTarget) else 1
@@ -77,6 +80,8 @@ class Partition:
         #: For a value that must be in memory: the last position at which something needs it there.
         self._stored_until = dict.fromkeys(graph.results, len(graph.nodes))
         self._deadlines = load_deadlines(graph, _passes_on_deadline)
+        updates = update_deadlines(graph, _passes_on_deadline) if is_step else {}
+        self._deadlines |= {x: min(at, self._deadlines.get(x, at)) for x, at in updates.items()}
         self._duplicable = _duplicable(graph)
         # Some nodes are kept from their readers, to fuse with their producers instead. Otherwise a
         # matmul's bias would go into the norm that follows, and a matmul would copy permuted rows.

@@ -78,9 +78,17 @@ def open_uncompiled(path: Path, dim_names: Collection[str] = ()) -> Uncompiled:
 
 
 def open_graph(path: Path) -> ModelGraph:
-    """The graph of a module, or of the one that an artifact was compiled from."""
+    """The graph of a module, of the one that an artifact was compiled from, or of an ONNX model.
+
+    An exporter writes each layer out, so the last has its repeats folded into shared bodies.
+    """
     if _is_onnx(path):
-        return _load_onnx(path)
+        with importing:
+            from stagec.graph.transforms import outline_repeats
+
+        loaded = _load_onnx(path)
+        loaded.optimize([outline_repeats])
+        return loaded
     if not is_artifact(path):
         staged = open_uncompiled(path).staged
     else:

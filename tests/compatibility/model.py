@@ -21,6 +21,7 @@ from tests.extension.ops import Times
 
 STORED = Path(__file__).with_name("stored")
 WIDTH, STEPS = 16, 3
+_TARGETS = "x86-64", "sm_80"
 
 
 def _numbers(start, *shape):
@@ -95,6 +96,25 @@ def export_halving(path):
     staged.compile().export(path, target="x86-64")
 
 
+def selecting(x, limit):
+    """Its sizes depend on data. They pass through a body, a branch and a loop that grows."""
+    kept = compilation.as_subgraph(lambda x: x[x > 0])(x)
+    kept = F.cond(kept.shape[0] > 0, lambda: kept, lambda: x[:1])
+    longer = F.while_loop(lambda x: x.shape[0] < limit, lambda x: F.concat([x, x]), kept)
+    return F.sum(longer), longer, F.arange(limit)
+
+
+def check_selecting(run):
+    for x, limit, longer in [([1, -2, 3], 3, [1, 3, 1, 3]), ([-5, 0], 0, [-5])]:
+        results = run(np.float32(x), limit)
+        assert [y.tolist() for y in results] == [sum(longer), longer, list(range(limit))]
+
+
+def export_selecting(target, path):
+    specs = TensorType("float32", [Dim("n", min=1)]), TensorType("int64", [])
+    compilation.compile(selecting)(*specs).export(path, target=target)
+
+
 def writers():
     """What writes each file of today's versions, by the file's name."""
     specs = {"tokens": TensorType("int64", [Dim("n", min=1)])}, BufferType("float32", [WIDTH])
@@ -109,8 +129,9 @@ def writers():
     modules, artifacts = dialect.FORMAT_VERSION, container.FORMAT_VERSION
     return {
         **{f"model.{modules}.{suffix}": staged.save for suffix in ("mlir", "mlirbc")},
-        **{f"{t}.{artifacts}.stagec": partial(export, t) for t in ("x86-64", "sm_80")},
+        **{f"{t}.{artifacts}.stagec": partial(export, t) for t in _TARGETS},
         f"halving.{artifacts}.stagec": export_halving,
+        **{f"selecting.{t}.{artifacts}.stagec": partial(export_selecting, t) for t in _TARGETS},
         **{f"ops/{p.__name__}.{modules}.mlir": partial(print_module, p) for p in PROGRAMS},
     }
 

@@ -10,7 +10,15 @@ import stagec
 from stagec import compilation
 from stagec.cli import main
 from stagec.ir.mlir import from_mlir, to_mlir, to_text
-from tests.compatibility.model import OTHER_WEIGHTS, STORED, TOKENS, WEIGHTS, check, writers
+from tests.compatibility.model import (
+    OTHER_WEIGHTS,
+    STORED,
+    TOKENS,
+    WEIGHTS,
+    check,
+    check_selecting,
+    writers,
+)
 from tests.gpu.harness import simulated_gpus
 from tests.processes import WITHOUT_MLIR, run_python
 
@@ -85,3 +93,10 @@ def test_a_gpu_artifact_runs(path):
         old = stagec.load(path)
         check(old)
         check(old.bind(OTHER_WEIGHTS), OTHER_WEIGHTS)
+
+
+@on_x86
+@each_file("selecting.*")
+def test_an_artifact_with_sizes_from_data_runs(path):
+    with simulated_gpus(1, assemble=False):
+        check_selecting(stagec.load(path))

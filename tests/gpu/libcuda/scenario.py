@@ -108,6 +108,18 @@ def runs_and_frees_a_program(cuda):
     assert run.profile(kept[0][0], np.array([0, 1], np.int32)).seconds > 0
 
 
+def gives_a_graph_the_grids_of_late_sizes(cuda):
+    def ramp(n):
+        return compilation.as_subgraph(lambda x: x * 2)(F.arange(n) + 1)
+
+    run = compilation.compile(ramp)(TensorType("int64", [], GPU))
+    cuda.known_code.append(run._program.executable.gpu_code.code)
+    graphs, replays = cuda.calls["cuGraphCreate"], cuda.calls["cuGraphLaunch"]
+    for n in (3, 3, 3, 5000, 5000, 5000):
+        np.testing.assert_array_equal(run(n).to_numpy(), 2 * np.arange(n) + 2)
+    assert (cuda.calls["cuGraphCreate"] - graphs, cuda.calls["cuGraphLaunch"] - replays) == (1, 4)
+
+
 def overlaps_kernels_where_the_driver_can(cuda):
     x = np.arange(12, dtype=np.float32).reshape(3, 4)
     spec = TensorType("float32", x.shape, Accelerator(0, "sm_90a"))
@@ -174,6 +186,7 @@ def main():
     try:
         opens_the_device(cuda)
         runs_and_frees_a_program(cuda)
+        gives_a_graph_the_grids_of_late_sizes(cuda)
         holds_an_upload_until_it_is_done(cuda)
         records_on_a_stream(cuda)
         leaves_nothing_behind(cuda)

@@ -15,6 +15,7 @@ import numpy as np
 
 from benchmarks.gpu.case import TOLERANCES, Case
 from benchmarks.gpu.data import outcomes, random_weights
+from benchmarks.gpu.data_dependent_cases import data_dependent_cases
 from benchmarks.gpu.kernel_cases import kernel_cases
 from benchmarks.gpu.model_cases import model_cases
 from stagec import CPU, Accelerator, StagecError
@@ -51,7 +52,7 @@ def export_bundle(folder: Path, arch: str | None, pattern: str) -> int:
 
 
 def _cases() -> dict[str, Case]:
-    return {case.name: case for case in (*kernel_cases(), *model_cases())}
+    return {case.name: case for case in (*kernel_cases(), *data_dependent_cases(), *model_cases())}
 
 
 def _try_export(name: str, gpu: Accelerator, folder: Path) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """The bundle for a machine with a GPU, run on the simulator where MLIR cannot be imported."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,8 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.gpu.checking import GPU, check_case
 from benchmarks.gpu.data import random_array
-from benchmarks.gpu.exporting import export_bundle
+from benchmarks.gpu.data_dependent_cases import data_dependent_cases
+from benchmarks.gpu.exporting import export_bundle, export_case
 from stagec import DType
 
 
@@ -54,3 +57,12 @@ def test_a_wrong_result_fails_the_bundle(tmp_path, run_bundle):
 def test_random_bfloat16_does_not_depend_on_how_float64_is_rounded():
     wide, narrow = (random_array("x", dtype, [10**6]) for dtype in (DType.float32, DType.bfloat16))
     assert narrow.tobytes() == wide.astype(narrow.dtype).tobytes()
+
+
+@pytest.mark.parametrize("name", ["counted", "recurrence", "updates", "random"])
+def test_cases_that_depend_on_data_pass(tmp_path, name):
+    (case,) = [case for case in data_dependent_cases() if case.name == name]
+    (tmp_path / "cases").mkdir()
+    entry = export_case(case, GPU, tmp_path / "cases")
+    (tmp_path / "manifest.json").write_text(json.dumps({case.name: entry}))
+    assert check_case(tmp_path, case.name) == f"{len(case.calls)} calls"

@@ -14,7 +14,9 @@ import stagec
 from stagec import CPU, Accelerator, BufferType, Stream, Tensor, TensorType, compilation
 from stagec import functional as F
 from stagec.errors import OutOfMemoryError, StagecError
+from stagec.extension import apply
 from stagec.runtime.cuda import allocator, late_memory, late_operations
+from tests.extension.ops import Times, fir
 from tests.gpu.harness import (
     GPU,
     compare,
@@ -24,6 +26,7 @@ from tests.gpu.harness import (
     simulated_gpus,
     to_arrays,
 )
+from tests.helpers import sample
 from tests.sizes import programs
 
 X = np.arange(8, dtype=np.float32)
@@ -96,6 +99,60 @@ def test_a_view_may_begin_at_a_late_offset():
 
     for n in (0, 5):
         compare(program, X, np.array(n))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_products_and_attention_on_late_rows(dtype):
+    def program(x, w, n):
+        rows = x[:n]
+        keys = F.concat([x[:1], rows])[None, None]
+        return rows @ w, rows.T @ rows, F.attention(rows[None, None], keys, keys), F.softmax(rows.T)
+
+    x, w = (sample(rows, 64, dtype=dtype) / 4 for rows in (150, 64))
+    for n in (0, 1, 5, 150):
+        compare(program, x, w, np.array(n))
+
+
+def test_updates_in_place_keep_what_a_block_holds():
+    def twice_updated(x):
+        return (x + 1).at[0].set(5).at[-1].add(x[0])
+
+    def fill(state):
+        return state[0] + 1, twice_updated(state[1]).at[state[0]].multiply(2)
+
+    def program(x, limit):
+        kept = x[x > limit]
+        _, filled = F.while_loop(lambda state: state[0] < kept.shape[0], fill, (0, kept))
+        total, sums = F.scan(lambda total, x: (total + x, total * kept), 0.0, kept[1:])
+        shared = compilation.as_subgraph(twice_updated)
+        return twice_updated(kept), shared(kept), shared(kept) * 2, filled, total, sums
+
+    with freeing_at_once():
+        for limit in (2, 6):
+            compare(program, X, np.array(limit, np.float32))
+
+
+def test_extension_ops_take_late_sizes():
+    def program(x, n):
+        rows = F.broadcast_to(x, (n, 8)) + 1
+        return fir(rows, x[:3]), apply(Times(2.0), [rows], using="host_reference")
+
+    for n in (0, 3):
+        compare(program, X, np.array(n))
+
+
+def test_lazy_tensors_and_jit_stay_on_the_gpu():
+    x = Tensor(X, device=GPU)
+    for result in (x[x > 5] + 1, stagec.jit(lambda x: x[x > 5] + 1)(x), F.unique_values(x + 1)[6:]):
+        assert (result.device, result.tolist()) == (GPU, [7, 8])
+
+
+def test_a_key_gives_the_bits_of_the_cpu():
+    def program(seed, n):
+        key, _ = stagec.random.split(stagec.random.key(seed))
+        return stagec.random.bits(key, [n]), stagec.random.uniform(key, [n, 3])
+
+    compare(program, np.array(7), np.array(1001), tolerance=0)
 
 
 # Waits and graphs

@@ -79,9 +79,10 @@ class Expanded(NamedTuple):
 
 
 class IntegerTiling(Tiling):
-    """Products of `rows` rows of words, in blocks of up to `block_groups` groups."""
+    """Products of `rows` rows of words, in blocks of up to `block_groups` groups.
 
-    expands = True
+    One panel is expanded at a time, and so cheaply that tasks may be as small as for any other.
+    """
 
     def __init__(self, kernel: Kernel, rows: Size, op: ops.BlockMatMul, block_groups: int) -> None:
         super().__init__(kernel.target, rows, DType.float32, DType.int32, 2 * kernel.width)

@@ -15,4 +15,5 @@ def test_the_layers_of_an_onnx_model_are_one_shared_body(tmp_path):
     onnx.save(model, tmp_path / "model.onnx")
     assert main(["visualize", str(tmp_path / "model.onnx"), "-o", str(tmp_path / "m.dot")]) == 0
     picture = (tmp_path / "m.dot").read_text()
-    assert "\N{MULTIPLICATION SIGN}6" in picture and picture.count("Tanh") == 1
+    assert "\N{MULTIPLICATION SIGN}6" in picture
+    assert sum("Tanh" in line for line in picture.splitlines()) == 1

@@ -9,6 +9,7 @@ from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.functions.recurrent import recur
 from stagec.frontend.tensor import Tensor
 from stagec.ir import ops
+from stagec.ir.dims import Size
 from stagec.ir.ops.cells import GATE_FUNCTIONS, CellKind, Direction
 from stagec.onnx.importer.converters.common import converts, padded_with_none
 from stagec.onnx.importer.errors import InvalidModelError
@@ -31,7 +32,7 @@ _BETAS = {"affine": 0.0, "scaledtanh": 1.0, "hardsigmoid": 0.5}
 @converts(*_KINDS)
 def recurrent(node: OnnxNode, *inputs: Any) -> tuple[Tensor, ...]:
     x, weights, matrices, biases, lengths, hidden, memory, peepholes = padded_with_none(inputs, 8)
-    first, *second = _ops_of(node)
+    first, *second = ops_of(node, _KINDS[node.op_type])
     starts = [hidden, memory][: first.facts.states]
     if node["layout"]:
         x = F.swapaxes(x, 0, 1)
@@ -40,8 +41,8 @@ def recurrent(node: OnnxNode, *inputs: Any) -> tuple[Tensor, ...]:
     zeros = F.zeros((directions, x.shape[1], matrices.shape[2]), dtype=x.dtype)
     if biases is None:
         biases = F.zeros((directions, 2 * matrices.shape[1]), dtype=x.dtype)
-    if lengths is not None:  # Picking by them refuses one that is negative or too long.
-        lengths = F.take(F.arange(x.shape[0] + 1), F.astype(lengths, F.uint64), axis=0)
+    if lengths is not None:
+        lengths = checked_lengths(lengths, x.shape[0])
     hidden, memory = padded_with_none([zeros if y is None else y for y in starts], 2)
     stacked = [weights, matrices, biases, hidden, memory, peepholes]
 
@@ -62,14 +63,19 @@ def recurrent(node: OnnxNode, *inputs: Any) -> tuple[Tensor, ...]:
     return F.swapaxes(y, 1, 2), *last
 
 
-def _ops_of(node: OnnxNode) -> list[ops.Recurrence]:
+def checked_lengths(lengths: Tensor, steps: Size) -> Tensor:
+    """The lengths as int64. Picking by them refuses one that is negative or too long."""
+    return F.take(F.arange(steps + 1), F.astype(lengths, F.uint64), axis=0)
+
+
+def ops_of(node: OnnxNode, cell: CellKind) -> list[ops.Recurrence]:
     """The op of the node, or one for each direction if those differ in their activations."""
     op = ops.Recurrence(
-        _KINDS[node.op_type],
-        one_of(node["direction"], _DIRECTIONS, "direction"),
+        cell,
+        one_of(node.get("direction", "forward"), _DIRECTIONS, "direction"),
         clip=node["clip"],
-        linear_before_reset=node.op_type != "GRU" or bool(node["linear_before_reset"]),
-        input_forget=node.op_type == "LSTM" and bool(node["input_forget"]),
+        linear_before_reset=cell != "gru" or bool(node["linear_before_reset"]),
+        input_forget=cell == "lstm" and bool(node["input_forget"]),
     )
     names = [
         one_of(x.lower(), [*GATE_FUNCTIONS], "an activation") for x in node["activations"] or ()

@@ -11,13 +11,15 @@ from stagec.onnx.importer.converters.microsoft import (
     grouped_attention,
     norms,
     quantized,
+    recurrent,
     rotary,
 )
 
 #: The domain, and its only version.
 OPSET = "com.microsoft", 1
 CONVERTERS = (
-    converters_in(attention, fused, grouped_attention, norms, rotary) | quantized.CONVERTERS
+    converters_in(attention, fused, grouped_attention, norms, recurrent, rotary)
+    | quantized.CONVERTERS
 )
 #: ONNX Runtime puts these in the standard domain, though ONNX does not know them.
 IN_STANDARD_DOMAIN = {"SimplifiedLayerNormalization": norms.simplified_layer_norm}

@@ -1,6 +1,6 @@
 """The formats in which weights are small codes, and each group of them shares a scale.
 
-On a CPU all of them have one layout, which is int32 words, `[..., panels, vectors, lanes]`. A panel
+All of them have one layout, which is int32 words, `[..., panels, vectors, lanes]`. A panel
 has two vectors of columns, and is cut along the depth into *blocks* of `span` terms. A block holds:
 
 1. A 16-bit float for each column, as its scale. If the format has offsets, another follows.
@@ -22,6 +22,8 @@ from stagec.ir.dtypes import DType
 from stagec.ir.quantization import GROUP_SIZES
 
 STEP, CHUNK = 4, 16
+#: The lanes of a vector on a GPU, which are one load of a thread.
+GPU_LANES = 4
 _NESTED_SPAN = 256
 
 

@@ -10,6 +10,7 @@ from stagec.ir.dtypes import as_dtype
 from tests.gpu import ptxas
 from tests.gpu.harness import assert_same, compare, in_both_orders, on_gpu, to_arrays
 from tests.helpers import sample, spec_of
+from tests.kernels.gguf_weights import in_blocks
 
 TRANSPOSES = [(False, False), (False, True), (True, False), (True, True)]
 
@@ -371,3 +372,13 @@ def test_random_products_of_views(seed):
 def test_large_tiles_do_not_spill(function, shapes, dtype, arch):
     specs = (TensorType(dtype, shape) for shape in shapes)
     ptxas.assert_accepted(ptx_of(function, *specs, arch=arch))
+
+
+def test_weights_in_a_block_format_are_multiplied_and_looked_up():
+    weights = {"table": in_blocks("Q5_K", 21, 256)}
+
+    def model(tokens):
+        table = F.constant_external("table", TensorType("float32", (21, 256)))
+        return table[tokens], table[tokens] @ table.T
+
+    compare(model, np.array([20, 3, -9]), weights=weights)

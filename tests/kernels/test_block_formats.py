@@ -44,7 +44,7 @@ def check_exact(format, level=None):
     odd[:, 303] = np.inf, 2.0**110, 2.0**-100
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(run(odd)[0], odd[:, [303]] * w[:, 303])
-    assert not run.is_on_cpu or stored_bytes(run) <= 1.07 * w.nbytes * 96 / 75
+    assert stored_bytes(run) <= 1.07 * w.nbytes * 96 / 75
 
 
 def check_rounded(format, level=None):
@@ -105,7 +105,7 @@ def test_a_tied_table_is_stored_once():
     rows, logits = run(tokens)
     assert rows.tobytes() == np.asarray(table)[tokens].tobytes()
     assert_close(logits, rows.astype(np.float64) @ table.T)
-    assert not run.is_on_cpu or stored_bytes(run) < 1.25 * table.nbytes
+    assert stored_bytes(run) < 1.25 * table.nbytes
     with pytest.raises(IndexError, match="80"):
         run(tokens + 1)
 
@@ -124,7 +124,7 @@ def test_rows_may_be_moved_joined_and_batched():
     narrow, wide = (Compiled(model, x.shape, weights=given) for given in (weights, floats))
     for actual, expected in zip(narrow(x), wide(x), strict=True):
         assert_close(actual, expected)
-    assert not narrow.is_on_cpu or stored_bytes(narrow) < stored_bytes(wide) / 5
+    assert stored_bytes(narrow) < stored_bytes(wide) / 5
 
 
 @_SWEEP

@@ -12,7 +12,6 @@ from tests.kernels.emulated_dots import emulate
 from tests.kernels.harness import Compiled, assert_close, normal
 from tests.kernels.test_small_weights import stored_bytes, weight
 
-pytestmark = pytest.mark.cpu_only
 _SWEEP = pytest.mark.sweep
 
 
@@ -51,6 +50,7 @@ def test_the_search_beats_plain_rounding(format, peer, share, monkeypatch):
 
 
 @_SWEEP
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("instruction", [None, "vpdpbusd"])
 @pytest.mark.parametrize("format", ["nested4_offsets", "nested6"])
 def test_rounded_rows_multiply_the_same_weights(format, instruction, monkeypatch):
@@ -85,6 +85,7 @@ def bytes_in_q4_k_m(config):
 
 
 @_SWEEP
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("width", "inner", "cached_heads", "is_tied"),
     [(576, 1536, 3, True), (2048, 8192, 8, True), (4096, 11008, 64, False)],

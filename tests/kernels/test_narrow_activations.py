@@ -159,7 +159,8 @@ def test_one_kernel_computes_and_rounds_for_all_readers(format):
     fused = fuse(prepared(project, normal(9, 256), format).entry)
     kernels = [node.op.body for node in fused.nodes if isinstance(node.op, ops.Kernel)]
     roundings = [x for x in kernels if isinstance(x.nodes[-1].op, ops.RoundGroups)]
-    assert (len(roundings), len(kernels)) == (1, 4)
+    # Two matmuls are joined into one, whose result two kernels cut apart.
+    assert (len(roundings), len(kernels)) == (1, 5)
 
 
 @pytest.mark.cpu_only

@@ -15,7 +15,7 @@ from stagec.compiler.passes.activations import rounded_in_groups
 from stagec.compiler.passes.packing import known_at_binding
 from stagec.compiler.passes.rewrite import Rewriter, copy_node, live_nodes
 from stagec.ir import dims, ops
-from stagec.ir.block_formats import BLOCK_FORMATS, GGUF_FORMATS, source_of_blocks
+from stagec.ir.block_formats import BLOCK_FORMATS, GGUF_FORMATS, GPU_LANES, source_of_blocks
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.indices import replace_axis
@@ -30,16 +30,22 @@ from stagec.runtime.target import CpuTarget, Target, enabled_features
 MOST_JOINED = 4
 
 
-def instruction_for(target: CpuTarget) -> str | None:
+def lanes_for(target: Target) -> int:
+    """The lanes of the vectors of a panel."""
+    return target.lanes(DType.float32) if isinstance(target, CpuTarget) else GPU_LANES
+
+
+def instruction_for(target: Target) -> str | None:
     """The best instruction for 8-bit activations and block formats, if the target has one."""
     instruction = dots.instruction_for(target, DType.int8, DType.int8)
     if instruction != "pmaddwd":
         return instruction
+    assert isinstance(target, CpuTarget)
     return "pmaddubsw" if "ssse3" in enabled_features(target.features) else None
 
 
 def block_matmul(
-    left: Term, panels: Term, format: str, columns: int, rounds: bool, target: CpuTarget
+    left: Term, panels: Term, format: str, columns: int, rounds: bool, target: Target
 ) -> Term:
     """The product of `left`, which is rounded in groups if it `rounds`, with `panels`."""
     size = BLOCK_FORMATS[format].group_size
@@ -79,11 +85,11 @@ class _Bytes(NamedTuple):
 def keep_block_weights(
     entry: Graph, formats: Mapping[str, str], target: Target, request: Quantization | None
 ) -> Graph:
-    """Has matmuls and lookups read the weights in `formats` as they are, on a CPU.
+    """Has matmuls and lookups read the weights in `formats` as they are.
 
     A body whose sites differ in their formats is copied once for each mix.
     """
-    if not formats or not isinstance(target, CpuTarget):
+    if not formats:
         return entry
     visible = visible_weights(entry)
 
@@ -126,7 +132,7 @@ def _with_ties(site: Op, kinds: Mapping[WeightName, _Kind]) -> Op:
 class _Rule:
     """Rewrites one graph, whose weights have these `kinds`."""
 
-    def __init__(self, graph: Graph, kinds: Mapping[WeightName, _Kind], target: CpuTarget) -> None:
+    def __init__(self, graph: Graph, kinds: Mapping[WeightName, _Kind], target: Target) -> None:
         self._kinds, self._target = kinds, target
         self._known, self._readers = known_at_binding(graph), graph.readers()
         self._products: dict[Node, Term] = {}
@@ -174,7 +180,7 @@ class _Rule:
         return block_matmul(left, self._panels(rows), format, int(columns), rounds, self._target)
 
     def _panels(self, rows: _Bytes) -> Term:
-        op = ops.PackBlocks(rows.kind.format, self._target.lanes(DType.float32))
+        op = ops.PackBlocks(rows.kind.format, lanes_for(self._target))
         return rows.term.apply(ops.Stored()).apply(op)  # The kernel reads its rows from memory.
 
     def _rows(self, emit: Emit, value: Value, axis: int) -> _Bytes | None:

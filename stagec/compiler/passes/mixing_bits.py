@@ -61,13 +61,15 @@ def choose_mix(
     is_quantized: Callable[[Node, Graph], bool],
     quantized: set[Value],
 ) -> Mix:
-    """The block formats for the matmuls that are quantized. Only int4 on a CPU has any.
+    """The block formats for the matmuls that are quantized. Only int4 has any.
 
     The largest table that a program looks rows up in is its vocabulary, if a matmul has that depth.
     A matrix of that shape is the head, which shares its bytes with the table if they are tied.
     """
-    if request is None or request.format != "int4" or not isinstance(target, CpuTarget):
+    if request is None or request.format != "int4":
         return Mix({}, {})
+    if request.group_size is not None and not isinstance(target, CpuTarget):
+        return Mix({}, {})  # A GPU has a layout of its own for four bits everywhere.
     sizes: Counter[Matrix] = Counter()
     for graph, runs in _count_sites(entry).items():
         for right in {node.inputs[1] for node in graph.nodes if is_quantized(node, graph)}:

@@ -17,7 +17,7 @@ from stagec.compiler.passes.activations import (
     stored_as,
     to_codes,
 )
-from stagec.compiler.passes.blocks import MOST_JOINED, block_matmul, side_by_side
+from stagec.compiler.passes.blocks import MOST_JOINED, block_matmul, lanes_for, side_by_side
 from stagec.compiler.passes.dots import by_dot_products
 from stagec.compiler.passes.mixing_bits import Mix
 from stagec.compiler.passes.packing import (
@@ -179,8 +179,7 @@ def quantized_weight(right: Term, request: Quantization, target: Target) -> Pack
 
 
 def _fitted(right: Term, format: str, target: Target) -> Term:
-    assert isinstance(target, CpuTarget)
-    return right.widen().apply(ops.FitBlocks(format, target.lanes(DType.float32)))
+    return right.widen().apply(ops.FitBlocks(format, lanes_for(target)))
 
 
 def _multiply(
@@ -191,7 +190,6 @@ def _multiply(
     def product(rows: Term, rounds: bool) -> Term:
         if format is None:
             return (_by_groups if rounds else _in_float32)(rows, right, request, target)
-        assert isinstance(target, CpuTarget)
         panels = _fitted(right, format, target)
         return block_matmul(rows, panels, format, int(right.shape[-1]), rounds, target)
 
@@ -253,7 +251,7 @@ def _stored(right: Term, request: Quantization, target: Target) -> PackedWeight:
 
 
 def _int4_group_size(request: Quantization) -> int:
-    """A GPU and a recurrent layer have four bits in every matrix."""
+    """A recurrent layer has four bits even without a group size."""
     return request.group_size or _USUAL_GROUP
 
 

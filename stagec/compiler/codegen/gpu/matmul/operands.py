@@ -169,7 +169,7 @@ class Operand:
         """
         index, is_real = self._clamp_index(batch, mn, k, width)
         found = self._widen(self.kernel.elements.at(self.value, index))
-        return [_zero_unless(is_real, found.spread(width))]
+        return [zero_unless(is_real, found.spread(width))]
 
     def read_as(self, dtype: DType, batch: Index, mn: Size, k: Size, width: int) -> Val:
         """`read`, for storing as `dtype`. Elements that have it in memory are not converted."""
@@ -178,7 +178,7 @@ class Operand:
             if (location := self.locate(index)) and not location.margins:
                 memory = self.kernel.memory[location.parameter]
                 bits = self.kernel.indexer.load(memory, location.offset, None)
-                return _zero_unless(is_real, bits.spread(width))
+                return zero_unless(is_real, bits.spread(width))
         return conversions.to_storage(self.read(batch, mn, k, width)[0], dtype)
 
     def _extents(self, width: int) -> tuple[int, int]:
@@ -232,7 +232,7 @@ class Operand:
         return total
 
 
-def _zero_unless(condition: Val | bool, x: Val) -> Val:
+def zero_unless(condition: Val | bool, x: Val) -> Val:
     if isinstance(condition, Val):
         return condition.select(x, 0)
     return x if condition else x.like(0)
@@ -272,9 +272,12 @@ class Panels(Operand):
 
     is_panels, is_k_major = True, False
 
-    def __init__(self, kernel: GpuKernel, product: ProductShape) -> None:
-        node, panels = product.node, product.node.inputs[1]
-        width = NIBBLES if isinstance(node.op, ops.Int4MatMul) else panels.shape[-1]
+    def __init__(
+        self, kernel: GpuKernel, product: ProductShape, columns: int | None = None
+    ) -> None:
+        """`columns` are those of a panel, if its last axis has words."""
+        panels = product.node.inputs[1]
+        width = columns or panels.shape[-1]
 
         def index(batch: Index, mn: Size, k: Size) -> Index:
             return (*product.right_matrix(batch), mn // width, k, mn % width)
@@ -287,7 +290,7 @@ class Panels(Operand):
         b = elements.builder
         words = b.reinterpret(elements, DType.uint32)
         biased = [words.lane(i) ^ _INT8_SIGNS for i in range(words.lanes)]
-        return b.join([weight for word in biased for weight in _bytes(word, _INT8_BIAS)])
+        return b.join([weight for word in biased for weight in bytes_as_floats(word, _INT8_BIAS)])
 
 
 class Int4Panels(Panels):
@@ -301,7 +304,7 @@ class Int4Panels(Panels):
 
     def __init__(self, kernel: GpuKernel, product: ProductShape) -> None:
         assert isinstance(product.node.op, ops.Int4MatMul)
-        super().__init__(kernel, product)
+        super().__init__(kernel, product, NIBBLES)
         self.group_size = product.node.op.group_size
 
     def read(self, batch: Index, mn: Size, k: Size, width: int, count: int = 1) -> list[Val]:
@@ -319,16 +322,16 @@ class Int4Panels(Panels):
         scale, offset = (bits.bitcast(DType.float32) for bits in (pairs & 0xFFFF0000, pairs << 16))
         # Past the end a code stands for the offset, which is finite unless the whole sum is NaN.
         weights = [b.fma(_nibbles(words.lane(i)), scale, offset) for i in range(count)]
-        return [_zero_unless(kernel.is_below(k, self.size_k), vector) for vector in weights]
+        return [zero_unless(kernel.is_below(k, self.size_k), vector) for vector in weights]
 
 
 def _nibbles(word: Val) -> Val:
     """The eight codes of a word, as float32."""
-    even, odd = (_bytes(bits & _LOW_NIBBLES) for bits in (word, word >> 4))
+    even, odd = (bytes_as_floats(bits & _LOW_NIBBLES) for bits in (word, word >> 4))
     return word.builder.join([code for pair in zip(even, odd, strict=True) for code in pair])
 
 
-def _bytes(word: Val, bias: int = 0) -> list[Val]:
+def bytes_as_floats(word: Val, bias: int = 0) -> list[Val]:
     """Each unsigned byte of a word, less `bias`, as float32.
 
     The conversion instruction is too slow to keep up with memory. One permute instead makes the

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.sizes import multiple_of
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, Scratch
+from stagec.compiler.codegen.gpu.matmul.blocks import BlockPanels
 from stagec.compiler.codegen.gpu.matmul.operands import Int4Panels, Operand, Panels, distance
 from stagec.compiler.passes.accesses import Variables
 from stagec.ir import dims, ops
@@ -20,6 +21,11 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
 from stagec.ir.indices import Index, flatten_index, unflatten_index
+
+_QUANTIZED: dict[type, Callable[[GpuKernel, ProductShape], Panels]] = {
+    ops.Int4MatMul: Int4Panels,
+    ops.BlockMatMul: BlockPanels,
+}
 
 
 class Problem(ProductShape):
@@ -41,8 +47,7 @@ class Problem(ProductShape):
         self.left = Operand(kernel, self, left, self.left_index, self.rows)
         self.right = Operand(kernel, self, right, right_index, self.columns)
         if self.is_packed:
-            panels = Int4Panels if isinstance(node.op, ops.Int4MatMul) else Panels
-            self.right = panels(kernel, self)
+            self.right = _QUANTIZED.get(type(node.op), Panels)(kernel, self)
 
     def is_stored_by_columns(self) -> bool:
         """Whether the epilogue puts the next row nearer in memory than the next column."""

@@ -8,6 +8,7 @@ from stagec.compiler.codegen.common.extension import verify_extensions
 from stagec.compiler.codegen.gpu.attention import emit_attention
 from stagec.compiler.codegen.gpu.elementwise import emit_elementwise
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
+from stagec.compiler.codegen.gpu.matmul.blocks import emit_block_lookup
 from stagec.compiler.codegen.gpu.matmul.dispatch import emit_matmul
 from stagec.compiler.codegen.gpu.reduction import emit_reductions
 from stagec.compiler.codegen.gpu.scan import emit_scan
@@ -24,6 +25,8 @@ GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {
     ops.MatMul: emit_matmul,
     ops.PackedMatMul: emit_matmul,
     ops.Int4MatMul: emit_matmul,
+    ops.BlockMatMul: emit_matmul,
+    ops.BlockLookup: emit_block_lookup,
     ops.StreamedAttention: emit_attention,
     ops.Scan: emit_scan,
     ops.Scatter: emit_scatter,

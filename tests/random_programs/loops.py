@@ -21,7 +21,12 @@ def scan(xp, step, carry, xs, reverse=False):
 
 def scan_body(xp, reverse, body, x, y):
     """Runs `body` on each of both tensors, with the one before it as the other operand."""
-    return scan(xp, lambda last, row: (row, body(row, last)), y, xp.stack([x, y]), reverse)[1]
+    shape = body(x, y).shape  # A size that the body reads from data must hold for every turn.
+
+    def step(last, row):
+        return row, xp.reshape(body(row, last), shape)
+
+    return scan(xp, step, y, xp.stack([x, y]), reverse)[1]
 
 
 def scan_rows(xp, x, y, axis, n):

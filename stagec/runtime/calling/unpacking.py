@@ -9,13 +9,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import chain, compress
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.statics import Static
 from stagec.runtime.calling.trees import Branch, Tree
 
 _SEQUENCES = ("tuple", "list", "namedtuple")
+
+#: A part of the arguments, with the indices that lead to it.
+_Entry: TypeAlias = tuple[tuple[int, ...], Tree]
 
 
 class _Level(NamedTuple):
@@ -31,9 +34,8 @@ class Unpacker:
 
     def __init__(self, arguments: Sequence[Tree]) -> None:
         self._count, self._levels = len(arguments), list[_Level]()
-        # The entries of all the levels, each with the indices that lead to it.
-        entries: list[tuple[tuple[int, ...], Tree]] = []
-        level = [((i,), tree) for i, tree in enumerate(arguments)]
+        entries: list[_Entry] = []
+        level: list[_Entry] = [((i,), tree) for i, tree in enumerate(arguments)]
         while level:
             entries += level
             branches = {path: tree for path, tree in level if isinstance(tree, Branch)}

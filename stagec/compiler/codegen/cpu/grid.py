@@ -47,7 +47,7 @@ def _evened(count: Size, axis: Cut, others: Size) -> Size:
     count = sealed(count)
     step = sealed(dims.maximum(sealed(dims.minimum(wanted, count)), 1))
     units = sealed(dims.ceil_divide(sealed(axis.extent), axis.unit))
-    return sealed(dims.minimum(sealed(dims.round_up(count, step)), units))
+    return sealed(dims.minimum(sealed(sealed(dims.ceil_divide(count, step)) * step), units))
 
 
 def own_block(

@@ -37,7 +37,7 @@ def test_integer_products_are_exact(unit, left, right, depth, columns):
         lambda x: summed_in(DType.int32)(x, weight("w", w)),
         TensorType(left, ["n", depth]), weights={"w": w},
     )  # fmt: skip
-    for rows in (0, 3, 4, 17, 33, 64):
+    for rows in (0, 1, 3, 4, 17, 33, 64):
         x = extremes(left, rows, depth)
         np.testing.assert_array_equal(run(x)[0], x.astype(int) @ w)
         assert bool(unit.counts.pop("tdpbusd", 0)) == (rows >= 4 and unit.is_emulated)

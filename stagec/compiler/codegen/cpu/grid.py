@@ -23,7 +23,7 @@ class Cut(NamedTuple):
     extent: Size
     unit: int
     fewest: int
-    most: int
+    most: Size
 
     @property
     def blocks(self) -> Size:
@@ -32,7 +32,7 @@ class Cut(NamedTuple):
 
     def parts_of_a_block(self, wanted: Size) -> Size:
         least = dims.round_up(self.fewest, self.unit)
-        if dims.bounds(self.extent)[1] < 2 * least or self.most < 2 * least:
+        if dims.bounds(self.extent)[1] < 2 * least or dims.bounds(self.most)[1] < 2 * least:
             return 1
         possible = sealed(self.extent) // sealed(dims.maximum(self.blocks * least, 1))
         return sealed(dims.maximum(sealed(dims.minimum(sealed(wanted), sealed(possible))), 1))

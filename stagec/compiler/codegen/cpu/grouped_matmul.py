@@ -15,8 +15,8 @@ from stagec.compiler.codegen.cpu import amx, amx_groups, dots, row_pairs
 from stagec.compiler.codegen.cpu.blocking import blocking_for
 from stagec.compiler.codegen.cpu.kernel import Kernel
 from stagec.compiler.codegen.cpu.rows import Matrix, Rows, consecutive
-from stagec.compiler.codegen.cpu.tiled_matmul import TiledMatMul
-from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tile, Tiling
+from stagec.compiler.codegen.cpu.streamed_matmul import StreamedMatMul
+from stagec.compiler.codegen.cpu.tiles import ROW_AHEAD, BlockProduct, Tile, Tiling
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -27,15 +27,13 @@ from stagec.runtime.target import CpuTarget
 
 #: The terms of a block of the depth.
 _BLOCK_TERMS = 768
-#: How many bytes of its panels a single row fetches ahead.
-_ROW_AHEAD = 512
 
 
 def emit_grouped_matmul(kernel: Kernel, node: Node) -> None:
     _GroupedMatMul(kernel, node).emit()
 
 
-class _GroupedMatMul(TiledMatMul):
+class _GroupedMatMul(StreamedMatMul):
     """Its depth counts the words of the left operand."""
 
     def _choose_tiling(self) -> Tiling:
@@ -116,7 +114,7 @@ class _GroupedTiling(Tiling):
     def _fetch(self, places: list[Ptr], height: int, ahead: Val) -> None:
         for place in places:
             if height == 1:
-                (place + _ROW_AHEAD).prefetch()
+                (place + ROW_AHEAD).prefetch()
             else:
                 (place + ahead).prefetch(2)
 

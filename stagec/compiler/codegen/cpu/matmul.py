@@ -15,6 +15,7 @@ from stagec.compiler.codegen.common.sizes import Span, exceeds
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.operands import Operand
 from stagec.compiler.codegen.cpu.rows import Matrix, Rows
+from stagec.compiler.codegen.cpu.streamed_matmul import StreamedMatMul
 from stagec.compiler.codegen.cpu.tiled_matmul import FEW_ROWS, TiledMatMul
 from stagec.ir import dims
 from stagec.ir.dims import Size
@@ -28,7 +29,7 @@ _STREAMS = 4
 
 
 def emit_matmul(kernel: Kernel, node: Node) -> None:
-    tiled = TiledMatMul(kernel, node)
+    tiled = StreamedMatMul(kernel, node)
     spare_rows = tiled.rows - (FEW_ROWS + 1)
     is_thin = not tiled.is_packed and kernel.indexer.is_negative(spare_rows)
     if isinstance(is_thin, bool):

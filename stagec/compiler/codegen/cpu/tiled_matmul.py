@@ -24,6 +24,7 @@ from stagec.compiler.codegen.cpu.windows import MOST_RUNS, WindowTables
 from stagec.compiler.passes.packing import panel_width
 from stagec.compiler.passes.patterns import behind
 from stagec.ir import dims, ops
+from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index
@@ -44,7 +45,7 @@ _GROUPS_FOR_COPIED_ROWS = 4
 #: The same for rows that are only widened, if they may be few. A few are next to free to widen.
 _GROUPS_FOR_WIDENED_ROWS = 2
 #: A float32 sum over more blocks of the depth than this would drift, so float64 takes over.
-_MOST_NARROW_BLOCKS = 64
+MOST_NARROW_BLOCKS = 64
 #: Up to this many rows count as few.
 FEW_ROWS = 8
 
@@ -157,9 +158,13 @@ class TiledMatMul(ProductShape):
             kernel,
             self.batch,
             Cut(self.rows, tiling.height, fewest_rows, most_rows),
-            Cut(self.columns, unit, fewest_columns, self.block_columns),
+            Cut(self.columns, unit, fewest_columns, self._task_columns()),
             self.needed_tasks,
         )
+
+    def _task_columns(self) -> Size:
+        """The most columns of a task. Only for a single row may they exceed `block_columns`."""
+        return self.block_columns
 
     def emit(self) -> None:
         kernel, (batch, rows, columns) = self.kernel, self._own_block()
@@ -193,17 +198,18 @@ class TiledMatMul(ProductShape):
 
     def _product(self, batch: Index, rows: Span, columns: Span) -> Ptr:
         """Sums the task's block over the whole depth, and gives where it is."""
-        kernel, size = self.kernel, self.most_rows * self.product_stride
+        kernel = self.kernel
+        size = max(self.most_rows * self.product_stride, int(dims.bounds(self._task_columns())[1]))
         product = kernel.scratch(self.accumulator, size)
         block = Matrix(product, kernel.value(self.product_stride))
         # Even with no depth there is one block, which sets the product to zero.
         blocks = dims.maximum(dims.ceil_divide(self.depth, max(self.block_depth, 1)), 1)
-        if self.accumulator is not DType.float32 or dims.bounds(blocks)[1] <= _MOST_NARROW_BLOCKS:
+        if self.accumulator is not DType.float32 or dims.bounds(blocks)[1] <= MOST_NARROW_BLOCKS:
             self._sum_blocks(batch, rows, columns, Span.whole(blocks), block)
             return product
         totals = kernel.scratch(DType.float64, size)
-        with kernel.each(dims.ceil_divide(blocks, _MOST_NARROW_BLOCKS)) as run:
-            some_blocks = kernel.block(blocks, _MOST_NARROW_BLOCKS, run)
+        with kernel.each(dims.ceil_divide(blocks, MOST_NARROW_BLOCKS)) as run:
+            some_blocks = kernel.block(blocks, MOST_NARROW_BLOCKS, run)
             self._sum_blocks(batch, rows, columns, some_blocks, block)
             used = kernel.value(rows.length) * self.product_stride
             with kernel.builder.loop(0, used, kernel.width) as i:

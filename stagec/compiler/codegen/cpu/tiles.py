@@ -30,6 +30,8 @@ from stagec.runtime.target import CpuTarget
 _PANEL_GROUP = 4
 #: How far a single read stream is fetched ahead, in rows of its panel.
 _STEPS_AHEAD = 48
+#: How far each stream of a single row is fetched ahead, in bytes.
+ROW_AHEAD = 512
 #: The rows that are left over after the full tiles go to short tiles of these heights. Each runs if
 #: the given bits of the leftover count equal its height, so 7 rows take tiles of 4 and of 3.
 _SHORT_TILES = {4: 0b100, 3: 0b011, 2: 0b011, 1: 0b011}
@@ -251,7 +253,10 @@ class Tiling:
                 return step(k, sums)
 
             def unrolled_steps(k: Val, sums: list[Val]) -> list[Val]:
-                if height < self.height:
+                if height == 1:
+                    for start in starts:
+                        (start + k * width + ROW_AHEAD // self.stored.itemsize).prefetch()
+                elif height < self.height:
                     for start in starts:  # The same row of the panels that the next tile reads.
                         (start + right.stride * count + k * width).prefetch(2)
                 elif not isinstance(left, Scattered):  # That has tiny panels and no spare register.

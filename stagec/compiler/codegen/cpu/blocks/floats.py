@@ -15,7 +15,7 @@ from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu.blocks.layout import CHUNK_STEPS, HALVES, OFFSET, SCALE, Group
 from stagec.compiler.codegen.cpu.kernel import Kernel
 from stagec.compiler.codegen.cpu.rows import Matrix
-from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tiling
+from stagec.compiler.codegen.cpu.tiles import ROW_AHEAD, BlockProduct, Tiling
 from stagec.ir import dims
 from stagec.ir.block_formats import BLOCK_FORMATS, CHUNK, STEP, BlockFormat
 from stagec.ir.dims import Size
@@ -156,7 +156,7 @@ class FloatTiling(Tiling):
             own, total = factors + number * format.group_size, factors[block.depth + number]
             with b.loop(first, (first + together).minimum(count)) as panel:
                 group = Group(format, lanes, block.panels.row(panel), number)
-                group.fetch(block.panels.stride * together)
+                group.fetch(b.index(ROW_AHEAD // DType.uint32.itemsize))
                 for half, sums in enumerate(self._sum_codes(group, own)):
                     place = block.product.start + panel * self.width + half * lanes
                     added = place.load(lanes)

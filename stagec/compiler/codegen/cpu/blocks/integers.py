@@ -25,7 +25,7 @@ from stagec.compiler.codegen.cpu.blocks.layout import (
 )
 from stagec.compiler.codegen.cpu.kernel import Kernel
 from stagec.compiler.codegen.cpu.rows import Matrix
-from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tiling
+from stagec.compiler.codegen.cpu.tiles import ROW_AHEAD, BlockProduct, Tiling
 from stagec.ir import dims, ops
 from stagec.ir.block_formats import STEP, BlockFormat
 from stagec.ir.dims import Size
@@ -151,7 +151,7 @@ class IntegerTiling(Tiling):
             rows = [left.row(b.index(row)) + number * self.op.group_length for row in range(height)]
             with b.loop(first, (first + together).minimum(count)) as panel:
                 group = Group(self.format, self.lanes, panels.row(panel), number)
-                group.fetch(panels.stride * together)
+                group.fetch(b.index(ROW_AHEAD // DType.uint32.itemsize))
                 lines = [product.row(b.index(row)) + panel * self.width for row in range(height)]
                 self._add_group(group, rows, lines)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from stagec.compiler.codegen.cpu.blocks.floats import FloatTiling
 from stagec.compiler.codegen.cpu.blocks.matrix_units import integer_tiling
 from stagec.compiler.codegen.cpu.kernel import Kernel
-from stagec.compiler.codegen.cpu.tiled_matmul import TiledMatMul
+from stagec.compiler.codegen.cpu.streamed_matmul import StreamedMatMul
 from stagec.compiler.codegen.cpu.tiles import Tiling
 from stagec.ir import ops
 from stagec.ir.graph import Node
@@ -18,7 +18,7 @@ def emit_block_matmul(kernel: Kernel, node: Node) -> None:
     _BlockMatMul(kernel, node).emit()
 
 
-class _BlockMatMul(TiledMatMul):
+class _BlockMatMul(StreamedMatMul):
     """Its depth counts the elements of the left operand, which may be words."""
 
     @property

@@ -9,7 +9,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from stagec.compiler.passes.checks import place_size_checks
-from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError, WeightError
+from stagec.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    OutOfRangeError,
+    ShapeError,
+    WeightError,
+)
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
 from stagec.graph.access import program_of
@@ -143,13 +149,19 @@ def run(graph: ModelGraph, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Te
     program = graph._program
     with program.guard.reading("run()"), program.stream or nullcontext():
         compiled, cache = compiled_function(graph), program.kv_cache
-        optional = program.optional_inputs
-        if optional and isinstance(inputs, Mapping) and not optional.names.isdisjoint(inputs):
-            return optional.run(program, inputs)
+        others = program.optional_inputs
+        if others and isinstance(inputs, Mapping) and not others.names.isdisjoint(inputs):
+            return others.run(program, inputs)
         given = in_input_order(graph._store, inputs, "inputs")
         if cache is None:
-            with refusing_inputs():
-                return list(compiled(*given))
+            try:
+                with refusing_inputs():
+                    return list(compiled(*given))
+            except (ShapeError, OutOfRangeError) as error:
+                if others is None:
+                    raise
+                failure = error
+            return others.run(program, dict(zip(graph.input_names(), given, strict=True)), failure)
         if is_recording(compiled.device):
             raise FailedPreconditionError(
                 "the stream is capturing a CUDA graph, whose replays would not advance the "
@@ -297,14 +309,19 @@ def shapes_by_input(graph: ModelGraph, shapes: ShapesLike) -> list[Any]:
 
 def validated_shapes(graph: ModelGraph, entries: Sequence[Any]) -> list[tuple[int, ...]]:
     """The shape of each entry, which is a list of sizes or a tensor."""
-    program = program_of(graph, "validating shapes")
+    program_of(graph, "validating shapes")
     shapes = list(map(_sizes, entries, graph.input_names()))
     with as_refusal("the graph does not admit these shapes"):
-        values, _ = solve_dims(graph._store, shapes)
-        _, checks = place_size_checks(program.emission().graph)
-        for check, location in checks.items():
-            check.enforce(values, location)
+        check_shapes(graph, shapes)
     return shapes
+
+
+def check_shapes(graph: ModelGraph, shapes: Sequence[tuple[int, ...]]) -> None:
+    """Raises the error that inputs of these shapes would meet before any kernel runs."""
+    values, _ = solve_dims(graph._store, shapes)
+    _, checks = place_size_checks(graph._program.emission().graph)
+    for check, location in checks.items():
+        check.enforce(values, location)
 
 
 def _shape_domain(value: ValueRecord) -> ShapeDomain:

@@ -22,7 +22,7 @@ from stagec.ir.types import TensorType
 from stagec.onnx.importer.files import ModelSource
 from stagec.onnx.importer.inputs import declared_inputs
 from stagec.onnx.importer.loading import Loader
-from stagec.onnx.importer.specializations import Specializations
+from stagec.onnx.importer.specializations import Specializations, Target
 from stagec.onnx.importer.validation import validate_model
 from stagec.onnx.protos import value_info
 from stagec.runtime.arrays.placement import synchronize
@@ -44,9 +44,10 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
         Gives a tuple of NumPy arrays, which can also be indexed by the names of the outputs.
         """
         _check_options(kwargs)
-        outputs = self._graphs.outputs(self._by_name(inputs), self._device)
-        record = base.namedtupledict("Outputs", list(outputs))
-        results: tuple[Any, ...] = record(*(output.to_numpy() for output in outputs.values()))
+        arrays = self._by_name(inputs)
+        graph, outputs = self._graphs.family(arrays, Target(self._device)).run(arrays)
+        record = base.namedtupledict("Outputs", graph.output_names())
+        results: tuple[Any, ...] = record(*(output.to_numpy() for output in outputs))
         return results
 
     def _by_name(self, inputs: Any) -> dict[str, Array]:
@@ -101,8 +102,8 @@ class Backend(base.Backend):  # type: ignore[misc]
     def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> BackendRep:
         """Checks a model, and gives an object whose `run(inputs)` compiles and runs it.
 
-        If a shape or an axis arrives as an input, the model is compiled for each value of that
-        input. If it cannot be loaded with dynamic dims, it is compiled for each set of shapes.
+        One program serves all sizes. If a rank, an axis or a broadcast depends on the inputs, each
+        case is compiled when a run first meets it.
         """
         _check_options(kwargs)
         return BackendRep(model, device)

@@ -19,7 +19,7 @@ from stagec.onnx.importer.files import ModelSource
 from stagec.onnx.importer.inputs import declared_inputs
 from stagec.onnx.importer.loading import Loader
 from stagec.onnx.importer.schemas import dtype_of
-from stagec.onnx.importer.specializations import Specializations
+from stagec.onnx.importer.specializations import Specializations, Target
 from stagec.onnx.importer.validation import validate_model
 from stagec.onnx.protos import text_of
 from stagec.runtime.arrays.placement import synchronize
@@ -67,8 +67,8 @@ class InferenceSession:
     counts. The model runs on a GPU if `"CUDAExecutionProvider"` comes before the CPU's in
     `providers`, and there is one. Any other provider is passed over.
 
-    One program serves all sizes. If a rank or an axis depends on the inputs, each case is compiled
-    when a run first meets it. Many threads may call `run` at once.
+    One program serves all sizes. If a rank, an axis or a broadcast depends on the inputs, each case
+    is compiled when a run first meets it. Many threads may call `run` at once.
     """
 
     def __init__(
@@ -88,7 +88,7 @@ class InferenceSession:
         self._dtypes = {name: dtype_of(x.tensor_type.elem_type).dtype for name, x in declared}
         self._required = self._dtypes.keys() - self._graphs.names
         self._outputs = [text_of(entry.name) for entry in self._model.graph.output]
-        self._graphs.prepare(self._required, self._device)
+        self._graphs.family(self._required, Target(self._device)).prepare()
 
     def run(
         self,
@@ -114,10 +114,12 @@ class InferenceSession:
         before = callers_thread_limit.set(self._threads or callers_thread_limit.get())
         try:
             with refusing_inputs():
-                outputs = self._graphs.outputs(arrays, self._device)
+                _, outputs = self._graphs.family(arrays, Target(self._device)).run(arrays)
         finally:
             callers_thread_limit.reset(before)
-        return [outputs[name].to_numpy() for name in output_names or self._outputs]
+        if output_names:
+            outputs = [outputs[self._outputs.index(name)] for name in output_names]
+        return [output.to_numpy() for output in outputs]
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that each run needs."""

@@ -58,8 +58,8 @@ def test_dims_that_must_be_equal_become_one():
     a, b, c = ([dim.name for dim in domain.dims] for domain in graph.shape_domains())
     assert a == b == ["rows", "a_dim1"] and c == ["c_dim0"]
     assert_agrees(model, [sample(2, 3), sample(2, 3), sample(7)], graph=graph)
-    with pytest.raises(ShapeError, match="argument b"):
-        graph.run([sample(2, 3), sample(1, 3), sample(7)])
+    with pytest.raises(ShapeError):
+        graph.run([sample(2, 3), sample(4, 3), sample(7)])
     assert Backend.run_model(model, [sample(2, 3), sample(1, 3), sample(7)])["y"].shape == (2, 3)
 
 
@@ -77,16 +77,8 @@ def test_the_last_position_broadcasts():
     assert_agrees(parsed(text, back=ints(-1), end=ints(2**63 - 1)), [sample(4, 3)], [sample(1, 3)])
 
 
-def test_a_squeeze_of_unknown_axes_is_checked():
-    model = parsed("g (float[n, 1] x) => (float[] y) { y = Squeeze(x) }")
-    with pytest.raises(ShapeError, match="Squeeze without axes"):
-        assert_agrees(model, [sample(3, 1)]).run([sample(1, 1)])
-
-
 def test_sizes_and_values_can_be_fixed():
     model = parsed("g (float[n, m] x, int64[1] shape) => (float[] y) { y = Reshape(x, shape) }")
-    with pytest.raises(UnsupportedError, match="Reshape node 'y': its shape depends on data"):
-        stagec.onnx.load(model)
     graph = stagec.onnx.load(model, dims={"n": 2, "m": Dim("m", max=9)}, values={"shape": [-1]})
     assert [dim.kind for dim in graph.input_shape_domain("x").dims] == [
         DimKind.Fixed,
@@ -99,7 +91,7 @@ def test_sizes_and_values_can_be_fixed():
         stagec.onnx.load(model, dims={"k": 1})
 
 
-def test_the_backend_specializes_on_each_value():
+def test_the_backend_takes_a_shape_as_an_input():
     model = parsed("g (float[6] x, int64[2] shape) => (float[] y) { y = Reshape(x, shape) }")
     prepared, x = Backend.prepare(model), sample(6)
     for shape in ([2, 3], [3, 2], [2, 3]):
@@ -189,14 +181,6 @@ def test_a_loop_stacks_its_outputs_if_its_length_is_a_size():
     assert_agrees(model("again = Identity(on)"), [sample(5, 2)], [sample(1, 2)])
     with pytest.raises(UnsupportedError, match="length of its stacked outputs"):
         stagec.onnx.load(model("again = Less(i, n)"))
-
-
-def test_a_loop_whose_state_grows_is_refused():
-    text = """g (float[1] x, int64 n) => (float[] y) { y = Loop(n, , x) <
-        body = b (int64 i, bool c, float[] s) => (bool c, float[] t) {
-            t = Concat<axis = 0>(s, s) }> }"""
-    with pytest.raises(UnsupportedError, match=r"Loop node 'y'.*keeps its type"):
-        stagec.onnx.load(parsed(text))
 
 
 def test_a_scan_in_both_directions():

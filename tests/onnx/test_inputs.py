@@ -36,7 +36,6 @@ def test_one_name_may_stand_for_several_sizes(name):
         "  one = Constant<value_int = 1>()  at = Range(zero, all, one)"
         "  flat = Flatten<axis = 0>(b)  y = Gather<axis = 1>(flat, at)",
         "shape = Shape(b)  y = Reshape(a, shape)",
-        "y = If(c) <then_branch = t () => (float[] a) {}, else_branch = e () => (float[] b) {}>",
     ],
 )
 def test_axes_that_an_op_needs_equal_keep_their_name(nodes):
@@ -123,12 +122,10 @@ def test_a_later_change_of_the_proto_does_not_reach_the_graph():
     assert_close(graph.run([x])[0], (2 * x @ _DEFAULTS["w"]).reshape(-1, 2))
 
 
-def test_a_slice_whose_length_the_data_would_change_is_an_error():
+def test_a_slice_of_a_known_length_keeps_it_and_yet_clamps():
     text = "g (float[4] x, int64[1] i) => (float[] y) { end = Add(i, two)  y = Slice(x, i, end) }"
-    graph = assert_agrees(parsed(text, two=ints(2)), *([sample(4), ints(i)] for i in (2, -3)))
-    for start in (3, -2):
-        with pytest.raises(IndexError):
-            graph.run([sample(4), ints(start)])
+    calls = ([sample(4), ints(i)] for i in (2, -3, 3, -2, -1, -9, 9))
+    assert assert_agrees(parsed(text, two=ints(2)), *calls).output_values()[0].shape == (2,)
 
 
 def test_the_backend_refuses_an_option_that_it_would_ignore():

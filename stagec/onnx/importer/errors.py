@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stagec.errors import InvalidArgumentError, StagecError, UnsupportedError
-from stagec.ir.graph import Value
+from stagec.errors import InvalidArgumentError, StagecError
 
 
 class InvalidModelError(InvalidArgumentError):
@@ -15,15 +14,6 @@ class InvalidModelError(InvalidArgumentError):
     It is also raised for a cyclic model, and for external data that is missing, is too short, or
     lies outside the model's folder.
     """
-
-
-class DependsOnDataError(UnsupportedError):
-    """A shape, an axis or a count is known only when the model runs."""
-
-    #: The parameters of the entry graph that it is computed from.
-    parameters: frozenset[Value] = frozenset()
-    #: The names of those inputs.
-    inputs: Sequence[str] = ()
 
 
 @contextmanager

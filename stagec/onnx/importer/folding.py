@@ -10,7 +10,6 @@ sizes fit that dtype, and the folder keeps track of them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial, reduce
 from typing import TypeGuard
 
@@ -27,9 +26,9 @@ from stagec.ir.op import View
 from stagec.ir.ops.reductions import FOLDS
 from stagec.onnx.importer import size_arithmetic
 
-_MOST_ELEMENTS = 128
+MOST_ELEMENTS = 128
 #: How many operands of an op are data. The others are indices.
-_DATA_OPERANDS: dict[type, int] = {ops.Gather: 1, ops.Scatter: 2}
+DATA_OPERANDS: dict[type, int] = {ops.Gather: 1, ops.Scatter: 2}
 _NO_SIZES = np.asarray({})
 
 
@@ -56,7 +55,7 @@ class ConstantFolder:
     def fold(self, value: Value) -> Array | None:
         """The elements of `value`, or None if they depend on data or are too many."""
         if value not in self._results:
-            is_small = value.type.is_static and int(value.type.size) <= _MOST_ELEMENTS
+            is_small = value.type.is_static and int(value.type.size) <= MOST_ELEMENTS
             is_constant = isinstance(value.op, ops.Constant)
             self._results[value] = array = self._compute(value) if is_small or is_constant else None
             if array is not None:
@@ -89,8 +88,8 @@ class ConstantFolder:
         sizes = [np.broadcast_to(tracked.get(x, _NO_SIZES), _shape_of(x)) for x in operands]
         if isinstance(op, ops.Elementwise | ops.Cast):
             return np.asarray(reduce(np.bitwise_or, sizes))
-        data = _DATA_OPERANDS.get(type(op), len(operands))
-        if _only_moves(op) and not any(index in tracked for index in operands[data:]):
+        data = DATA_OPERANDS.get(type(op), len(operands))
+        if only_moves(op) and not any(index in tracked for index in operands[data:]):
             indices = [np.asarray(self.fold(index)) for index in operands[data:]]
             return np.asarray(op.evaluate(*sizes[:data], *indices))
         return np.asarray(
@@ -103,29 +102,11 @@ class ConstantFolder:
 
     def bind_result(self, result: Value, inner: Value) -> None:
         """Lets the result of a call fold to the same as `inner`, which the function returns."""
+        if size_arithmetic.is_late(self._results[inner]):
+            return  # Such a size has another name outside the function.
         self._results[result] = self._results[inner]
         if inner in self._int32_sizes:
             self._int32_sizes[result] = self._int32_sizes[inner]
-
-    def parameters_behind(self, value: Value) -> Iterator[Value]:
-        """The parameters that keep `value` from being folded."""
-        return (leaf for leaf in self._leaves(value) if leaf.node is None)
-
-    def is_from_sizes(self, value: Value) -> bool:
-        """Whether dynamic sizes, and nothing else but constants, go into `value`."""
-        kinds = {type(leaf.op) for leaf in self._leaves(value)}
-        return kinds - {ops.Constant} == {ops.DimValue}
-
-    def _leaves(self, value: Value) -> Iterator[Value]:
-        seen, pending = {value}, [value]
-        while pending:
-            value = pending.pop()
-            if outer := self._outside(value):
-                sources: tuple[Value, ...] = (outer,)
-            elif not (sources := value.operands):
-                yield value
-            pending += set(sources) - seen
-            seen.update(sources)
 
     def _outside(self, value: Value) -> Value | None:
         """The value of an enclosing graph that a parameter stands for."""
@@ -169,7 +150,7 @@ def _shape_of(value: Value) -> tuple[int, ...]:
     return tuple(map(int, value.shape))
 
 
-def _only_moves(op: object) -> TypeGuard[View | ops.Concat | ops.Gather | ops.Scatter]:
+def only_moves(op: object) -> TypeGuard[View | ops.Concat | ops.Gather | ops.Scatter]:
     if isinstance(op, ops.Scatter):
         return op.combiner == "replace"
     return isinstance(op, View | ops.Concat | ops.Gather)
@@ -177,7 +158,7 @@ def _only_moves(op: object) -> TypeGuard[View | ops.Concat | ops.Gather | ops.Sc
 
 def _evaluate_on_sizes(node: Node, operands: list[Array]) -> object:
     op = node.op
-    data = _DATA_OPERANDS.get(type(op), len(operands))
+    data = DATA_OPERANDS.get(type(op), len(operands))
     if any(index.dtype == object for index in operands[data:]):
         raise size_arithmetic.NotFoldable
     arrays = list(map(size_arithmetic.as_objects, operands[:data]))
@@ -192,6 +173,6 @@ def _evaluate_on_sizes(node: Node, operands: list[Array]) -> object:
             for axis in axes:
                 x = reduce(combine, np.split(x, x.shape[axis], axis))
             return x
-    if _only_moves(op):
+    if only_moves(op):
         return op.evaluate(*arrays, *operands[data:])
     raise size_arithmetic.NotFoldable

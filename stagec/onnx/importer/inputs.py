@@ -7,6 +7,7 @@ the ops need to be equal are unified, since sizes that are written alike fuse be
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -22,6 +23,7 @@ from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.graph import Graph, Node
 from stagec.ir.ops.terms import Term
 from stagec.ir.types import ShapedType, SizeLike, TensorType, as_shape, as_size
+from stagec.onnx.importer.cases import current_case, is_one
 from stagec.onnx.importer.errors import InvalidModelError, naming_in_errors
 from stagec.onnx.importer.schemas import dtype_of
 from stagec.onnx.protos import text_of
@@ -53,6 +55,12 @@ class InputTypes(NamedTuple):
     def with_sizes(self, sizes: Mapping[str, Size]) -> InputTypes:
         return self._replace(types={name: with_sizes(x, sizes) for name, x in self.types.items()})
 
+    def with_fixed_ones(self) -> InputTypes:
+        """With the number 1 for each dim that has this value in the current case."""
+        symbols = dims.symbols(*(size for type in self.types.values() for size in type.shape))
+        ask = partial(current_case().ask, is_one, usual=False)
+        return self.with_sizes({name: 1 for name, x in symbols.items() if ask(dims.from_atom(x))})
+
     def required_equalities(self, entry: Graph) -> dict[str, Size]:
         """For each dim that the ops need to equal others, the size to put in its place."""
         types, replaced = self.types, dict[str, Size]()
@@ -70,7 +78,8 @@ class InputTypes(NamedTuple):
             if step := self._solution(*(dims.substitute(size, replaced) for size in sides)):
                 replace(step)
         for sizes in (*_equal_to_one_number(equalities), *_indexed_by_position(entry)):
-            if step := self._merges(dims.symbols(*(dims.substitute(x, replaced) for x in sizes))):
+            merges = self._merges(dims.symbols(*(dims.substitute(x, replaced) for x in sizes)))
+            if step := {name: x for name, x in merges.items() if _are_equal(Dim(name), x)}:
                 replace(step)
         return replaced
 
@@ -102,6 +111,10 @@ class InputTypes(NamedTuple):
         """The dims in the order of the inputs, but with the names that we made up last."""
         ordered = [name for name in _symbols(self.types) if name in names] if names else []
         return sorted(ordered, key=lambda name: name.rstrip("0123456789").endswith("_dim"))
+
+
+def _are_equal(left: Size, right: Size) -> bool:
+    return bool(current_case().ask(operator.eq, left, right, usual=True))
 
 
 def _equal_to_one_number(equalities: Iterable[tuple[Size, Size]]) -> Iterable[list[Size]]:
@@ -138,8 +151,12 @@ def input_types(
     declared: Mapping[str, Any],
     shapes: Mapping[str, Sequence[SizeLike]],
     sizes: Mapping[str, SizeLike],
+    ranks: Mapping[str, int],
 ) -> InputTypes:
-    """The declared types, with the `shapes=` and the `dims=` that the user has given to `load`."""
+    """The declared types, with the `shapes=` and the `dims=` that the user has given to `load`.
+
+    An input that has no declared rank gets the one in `ranks`, or else is a scalar.
+    """
     axes = (dim for type in declared.values() for dim in type.tensor_type.shape.dim)
     taken, seen = {text_of(dim.dim_param) for dim in axes}, set[str]()
     declared_names: dict[str, str] = {}
@@ -160,7 +177,8 @@ def input_types(
     types: dict[str, ShapedType] = {}
     for name, proto in declared.items():
         with naming_in_errors(f"the input {name!r}"):
-            types[name] = _input_type(proto, shapes.get(name), partial(own_size, name))
+            rank = ranks.get(name, 0)
+            types[name] = _input_type(proto, shapes.get(name), rank, partial(own_size, name))
     for role, given, known in (("input", shapes, declared), ("dim", sizes, _symbols(types))):
         for name in given.keys() - set(known):
             raise InvalidArgumentError(f"the model has no {role} {name!r}, only {list(known)}")
@@ -175,16 +193,18 @@ def _declared_size(dim: Any) -> int | str:
 
 
 def _input_type(
-    proto: Any, wanted: Sequence[SizeLike] | None, own_size: Callable[[int, int | str], int | str]
+    proto: Any,
+    wanted: Sequence[SizeLike] | None,
+    rank: int,
+    own_size: Callable[[int, int | str], int | str],
 ) -> TensorType:
     if not proto.HasField("tensor_type"):
         raise UnsupportedError(f"it is a {proto.WhichOneof('value')}, and only tensors can be")
     dtype, has_rank = dtype_of(proto.tensor_type.elem_type), proto.tensor_type.HasField("shape")
     shape = list(map(_declared_size, proto.tensor_type.shape.dim))
     if wanted is None:
-        if not has_rank:
-            raise UnsupportedError("the model does not give its rank; pass shapes=")
-        return TensorType(dtype, [own_size(axis, size) for axis, size in enumerate(shape)])
+        written = shape if has_rank else [""] * rank
+        return TensorType(dtype, [own_size(axis, size) for axis, size in enumerate(written)])
     given = as_shape(wanted)
     clashes = any(isinstance(a, int) and a != b for a, b in zip(shape, given, strict=False))
     if has_rank and (clashes or len(given) != len(shape)):

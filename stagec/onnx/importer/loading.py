@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stagec import functional as F
 from stagec.compiler.passes.rewrite import simplify
-from stagec.errors import InvalidArgumentError, InvalidTypeError, ShapeError, UnsupportedError
+from stagec.errors import InvalidArgumentError, InvalidTypeError, StagecError, UnsupportedError
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.emit import emit_all
 from stagec.frontend.tracing.staging import trace_entry
 from stagec.graph.access import program_of
 from stagec.graph.core.names import distinct_names
@@ -22,9 +24,12 @@ from stagec.graph.model import ModelGraph, model_of
 from stagec.ir import ops
 from stagec.ir.dims import by_form
 from stagec.ir.graph import Module
+from stagec.ir.rules import Check
 from stagec.ir.types import ShapedType, SizeLike
-from stagec.onnx.importer.errors import DependsOnDataError, InvalidModelError
+from stagec.onnx.importer.cases import Case, Caution, Undecided, current_case
+from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.files import ModelSource
+from stagec.onnx.importer.folding import active_scope
 from stagec.onnx.importer.inputs import InputTypes, declared_inputs, input_types, with_fewer_dims
 from stagec.onnx.importer.schemas import dtype_of, opsets_of
 from stagec.onnx.importer.specializations import Specializations
@@ -48,6 +53,9 @@ def load(
 ) -> ModelGraph:
     """Turns an ONNX model into a `ModelGraph`, with its weights bound. `finalize` reads them.
 
+    No model needs an option. Where a rank, an axis or a broadcast depends on the run, the graph
+    holds the usual case, and its `run` compiles each other case when it first meets it.
+
     - `path_or_proto` is a path, a `ModelProto` or its bytes. A `ModelProto` is copied.
     - `dims` fixes a named dim, as in `{"batch": 1}`, or bounds it with a `Dim`. A name stands for
       every axis that has it.
@@ -61,8 +69,8 @@ def load(
 
     Raises `InvalidModelError` for a damaged model, and `InvalidArgumentError` for a name that the
     model does not have. One `UnsupportedError` lists all the ops that have no converter, or that
-    are in a form older than opset 7. That error is also raised for a shape that depends on data,
-    for strings, 4-bit and 8-bit floats, and for a sequence as an input or an output.
+    are in a form older than opset 7. That error is also raised for strings, 4-bit and 8-bit floats,
+    and for a sequence as an input or an output.
     """
     for role, given in (("dims", dims), ("shapes", shapes), ("values", values)):
         if not isinstance(given, Mapping | None):
@@ -72,9 +80,10 @@ def load(
     loader = Loader(
         source, dict(dims or {}), dict(shapes or {}), dict(values or {}), allow_subgraphs
     )
-    graph = loader.load()
-    if loader.overridable_inputs():
-        program_of(graph, "load()").optional_inputs = Specializations(loader)
+    graph = loader.load(case := Case())
+    program = program_of(graph, "load()")
+    if program.sizes() or case.can_generalize or case.stop or loader.overridable_inputs():
+        program.optional_inputs = Specializations(loader, case)
     return graph
 
 
@@ -93,29 +102,32 @@ class Loader(NamedTuple):
         stored = {text_of(tensor.name) for tensor in graph.initializer}
         return frozenset(stored & declared_inputs(graph).keys()) - {*self.shapes, *self.values}
 
+    def required_inputs(self) -> frozenset[str]:
+        declared = frozenset(declared_inputs(self.source.model.graph))
+        return declared - self.overridable_inputs() - self.values.keys()
+
     @by_form
     @collector_paused()
-    def load(
-        self,
-        fed: Collection[str] = (),
-        shapes: Mapping[str, Sequence[SizeLike]] = {},
-        values: Mapping[str, object] = {},
-    ) -> ModelGraph:
-        """The model's graph, with further `shapes` and `values`.
-
-        An input that has an initializer is left out, unless it is in `fed` or has a shape.
-        """
-        model, shapes = self.source.model, {**self.shapes, **shapes}
-        declared = declared_inputs(model.graph)
-        fixed = {name: _literal(name, x, declared) for name, x in {**self.values, **values}.items()}
-        left_out = fixed.keys() | (self.overridable_inputs() - {*fed, *shapes})
+    def load(self, case: Case, fed: Collection[str] = ()) -> ModelGraph:
+        """The model's graph for `case`. An input with an initializer is left out unless `fed`."""
+        model, declared = self.source.model, declared_inputs(self.source.model.graph)
+        fixed = {name: _literal(name, x, declared) for name, x in self.values.items()}
+        left_out = fixed.keys() | (self.overridable_inputs() - {*fed})
         free = {name: type for name, type in declared.items() if name not in left_out}
-        inputs = input_types(free, shapes, self.dims)
+        ranks = {name: len(shape) for name, shape in (case.shapes or {}).items()}
+        inputs = input_types(free, self.shapes, self.dims, ranks)
         if any(entry.key == EQUAL_DIMS_KEY for entry in model.metadata_props):
             inputs = inputs.unified_by_name()
-        state, module = self._trace_unified(inputs, fixed)
+        case.set_inputs(inputs.types)
+        for name, type in free.items():
+            if not (type.tensor_type.HasField("shape") or name in self.shapes or name in ranks):
+                case.stop = f"the input {name!r} has no declared rank"
+        with case.tracing():
+            state, module = self._trace_any_guess(inputs, fixed)
+        case.is_traced = True
 
-        outputs = distinct_names(text_of(entry.name) for entry in model.graph.output)
+        names = [text_of(entry.name) for entry in model.graph.output]
+        outputs = distinct_names(names if case.question is None else ["answer"])
         signature = Signature.named(list(free), len(outputs))
         staged = StagedGraph(replace(module, signature=signature.to_json()), signature)
         program = Program(staged._program, signature, list(free), outputs, state.name_of)
@@ -126,17 +138,29 @@ class Loader(NamedTuple):
         protect_layers(program.entry)
         return model_of(program)
 
+    def _trace_any_guess(
+        self, inputs: InputTypes, fixed: Mapping[str, Literal]
+    ) -> tuple[ModelState, Module]:
+        """Traces the model. If it is not valid as guessed, the guesses are reversed in turn."""
+        case = current_case()
+        if case.caution is Caution.FIXED_ONES:
+            inputs = inputs.with_fixed_ones()
+        while True:
+            try:
+                return self._trace_unified(inputs, fixed)
+            except StagecError as error:
+                if case.stop is not None or not (isinstance(error, Undecided) or case.guesses):
+                    raise
+                if isinstance(error, Undecided) or not case.reverse_guess():
+                    if case.shapes is not None:
+                        raise
+                    case.stop = error.message
+
     def _trace_unified(
         self, inputs: InputTypes, fixed: Mapping[str, Literal]
     ) -> tuple[ModelState, Module]:
         """Traces the model, with one dim for all those that its ops need to be equal."""
-        try:
-            state, module = self._trace(inputs.types, fixed)
-        except (ShapeError, UnsupportedError):
-            # The model may rely on the names of its dims after all.
-            if not inputs.declared_names:
-                raise
-            return self._trace_unified(inputs.unified_by_name(), fixed)
+        state, module = self._trace(inputs.types, fixed)
         while sizes := inputs.required_equalities(module.entry):
             inputs = inputs.with_sizes(sizes)
             if (entry := with_fewer_dims(module.entry, sizes)) is None:
@@ -147,25 +171,38 @@ class Loader(NamedTuple):
     def _trace(
         self, types: Mapping[str, ShapedType], fixed: Mapping[str, Literal]
     ) -> tuple[ModelState, Module]:
-        graph, state = self.source.model.graph, ModelState(self.source)
+        graph, state, case = self.source.model.graph, ModelState(self.source), current_case()
         tracer = GraphTracer(state, opsets_of(self.source.model.opset_import))
+        case.guesses, case.question = [], None
 
         @by_form
         def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
-            inputs = dict(zip(types, tensors, strict=True))
-            given: dict[str, Entry] = {**inputs, **fixed}
+            if case.stop is not None:
+                return _failing_outputs(graph.output, case.stop)
+            given: dict[str, Entry] = {**dict(zip(types, tensors, strict=True)), **fixed}
             names = {x.name: text_of(x.name) for x in graph.input}
             entries = {raw: given[name] for raw, name in names.items() if name in given}
             try:
                 outputs = tracer.trace_graph(graph, entries)
-            except DependsOnDataError as error:
-                error.inputs = [n for n, x in inputs.items() if x._traced_value in error.parameters]
-                raise
+            except Undecided as error:
+                site, tensor = error.question or ((), None)
+                if case.shapes is None or tensor is None or tensor._scope is not active_scope():
+                    raise
+                case.question = site
+                return (tensor,)
             return tuple(map(_checked_output, graph.output, outputs))
 
         name = text_of(graph.name) or "model"
         module, _ = trace_entry(forward, name, self.allow_subgraphs, [*types.values()], {})
         return state, replace(module, entry=simplify(module.entry, folds=False, shares=False))
+
+
+def _failing_outputs(outputs: Sequence[Any], reason: str) -> tuple[Tensor, ...]:
+    """Stand-ins for the outputs of a model that has no graph before its first run."""
+    message = f"{reason}, so only a run of the model as it was loaded can compile it"
+    emit_all(ops.CheckSizes.of(Check(0, ">=", 1, message)))
+    codes = (entry.type.tensor_type.elem_type for entry in outputs)
+    return tuple([F.zeros((), dtype=dtype_of(code) if code else None) for code in codes])
 
 
 def _literal(name: str, value: object, declared: Mapping[str, Any]) -> Literal:

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeVar
 
 import onnx
 
+from stagec import functional as F
 from stagec.errors import UnsupportedError
+from stagec.frontend.functions import views
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.emit import emit_all
-from stagec.ir import dims, ops
+from stagec.frontend.tracing.emit import read_size
+from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType
-from stagec.ir.rules import Rules
-from stagec.onnx.importer.errors import DependsOnDataError, InvalidModelError
-from stagec.onnx.importer.folding import ConstantFolder, traced_value
+from stagec.onnx.importer import questions, size_arithmetic
+from stagec.onnx.importer.cases import Site, current_case
+from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.folding import MOST_ELEMENTS, ConstantFolder, traced_value
+from stagec.onnx.importer.partial_folding import partly_folded
 from stagec.onnx.importer.precision import as_outputs, rounded
+from stagec.onnx.importer.questions import demand_at_least
 from stagec.onnx.importer.schemas import Opsets, defaults_of, domain_of
 from stagec.onnx.importer.state import ModelState
 from stagec.onnx.protos import node_name, text_of
 
 T = TypeVar("T")
-
-#: What `usual_truth` takes a dynamic size to be, unless its bounds are lower.
-_LARGE_SIZE = 2**12
 
 
 class Tracer(Protocol):
@@ -61,6 +64,7 @@ class OnnxNode:
         #: How many outputs the node lists, with any optional ones that it leaves unnamed.
         self.output_count = len(proto.output)
         self._tracer, self._folder = tracer, tracer.folder
+        self._questions = Counter[str]()
         self._attributes = defaults_of(self.domain, self.op_type, self.opset) | attributes
 
     def __getitem__(self, name: str) -> Any:
@@ -100,27 +104,33 @@ class OnnxNode:
             return None
         return array
 
+    @dims.by_form
     def sizes(self, tensor: Tensor, role: str) -> list[Size]:
         """Gives the elements of an integer tensor as a flat list of ints and dims.
 
-        Raises `UnsupportedError` unless the tensor follows from constants and shapes.
+        An element that does not follow from constants and shapes is read when the model runs. If
+        it is negative then, the run raises `ShapeError`.
         """
-        if not tensor.dtype.is_integer:
-            raise InvalidModelError(f"its {role} must hold integers, not {tensor.dtype}")
-        return list(self._folded(tensor, role).ravel().tolist())
+        return [size_of(self, element, role) for element in elements_of(self, tensor, role)]
 
     def size(self, tensor: Tensor, role: str) -> Size:
         """Like `sizes`, but gives the only element of the tensor."""
         return _only(self.sizes(tensor, role), role)
 
+    @dims.by_form
     def numbers(self, tensor: Tensor, role: str) -> list[Any]:
         """Gives the elements of a tensor as a flat list of Python numbers.
 
-        Raises `UnsupportedError` unless the tensor follows from constants and fixed sizes.
+        If they do not follow from constants and fixed sizes, the model is compiled for each value
+        that they have in a run. So this suits axes, and `sizes` suits lengths.
         """
         array = self._folded(tensor, role)
-        if array.dtype == object:
-            raise UnsupportedError(f"its {role} depends on a dynamic dim; fix that with dims=")
+        if array is not None and array.dtype == object:
+            is_formula = not tensor.dtype.is_float and not size_arithmetic.is_late(array)
+            if is_formula:
+                return [fixed_size(self, size, role) for size in array.flat]
+        if array is None or array.dtype == object:
+            array = questions.answer(tensor, self._site(role), self._subject(role))
         return list((array.astype(float) if tensor.dtype.is_float else array).ravel().tolist())
 
     def number(self, tensor: Tensor, role: str) -> Any:
@@ -129,41 +139,75 @@ class OnnxNode:
 
     @dims.by_form
     def usual_truth(self, condition: Tensor, role: str) -> bool:
-        """Gives the value that a condition on dynamic sizes has when those sizes are large.
+        """Gives the value that a condition has in the case that the model is compiled for.
 
-        Each run checks that the condition has this value, and raises `ShapeError` if it has not.
+        Before any run, that is the value which it has for large sizes, or true if it is data. A run
+        in which it has the other value makes the model compile again.
         """
-        truth: Size = _only(self._folded(condition, role).ravel().tolist(), role)
-        large_sizes = {
-            name: int(min(symbol.bounds[1], _LARGE_SIZE))
-            for name, symbol in dims.symbols(truth).items()
-        }
-        usual = bool(dims.evaluate(truth, large_sizes))
-        reason = f"{describe(self.proto)} is compiled for large sizes; fix these with dims="
-        demand_at_least(truth if usual else dims.subtract(1, truth), 1, reason)
-        return usual
+        return truth_of(self, condition, role)
 
-    @dims.by_form
-    def _folded(self, tensor: Tensor, role: str) -> Array:
+    def _folded(self, tensor: Tensor, role: str) -> Array | None:
         value = traced_value(tensor)
         array = self._folder.fold(value)
-        if array is None and self._folder.is_from_sizes(value):
-            raise UnsupportedError(
-                f"its {role} is no formula of the dynamic dims that stagec can follow; "
-                "fix them with dims="
-            )
-        if array is None:
-            error = DependsOnDataError(
-                f"its {role} depends on data, but it must follow from constants and shapes; "
-                "if it is an input of the model, fix it with values="
-            )
-            error.parameters = frozenset(self._folder.parameters_behind(value))
-            raise error
         for size in self._folder.int32_sizes(value):
-            reason = f"the {role} of {describe(self.proto)} overflows int32"
+            reason = f"{self._subject(role)} overflows int32"
             demand_at_least(size, int(DType.int32.lowest), reason)
             demand_at_least(int(DType.int32.highest), size, reason)
         return array
+
+    def _subject(self, role: str) -> str:
+        return f"the {role} of {describe(self.proto)}"
+
+    def _site(self, role: str) -> Site:
+        self._questions[role] += 1
+        return current_case().site(role, self._questions[role])
+
+
+def elements_of(node: OnnxNode, tensor: Tensor, role: str) -> list[Size | Tensor]:
+    """The elements of an integer tensor. Each is a size, or an int64 scalar if it is data."""
+    if not tensor.dtype.is_integer:
+        raise InvalidModelError(f"its {role} must hold integers, not {tensor.dtype}")
+    if (array := node._folded(tensor, role)) is not None:
+        return list(array.ravel().tolist())
+    count = fixed_size(node, tensor.size, f"length of the {role}")
+    if count > MOST_ELEMENTS:
+        raise UnsupportedError(f"its {role} has {count} elements, and {MOST_ELEMENTS} is the limit")
+    return partly_folded(node._folder, views.reshaped(tensor, [count]))
+
+
+def size_of(node: OnnxNode, element: Size | Tensor, role: str) -> Size:
+    """One of `elements_of` as a size. Data must not be negative."""
+    if isinstance(element, Tensor):
+        return read_size(element, f"{node._subject(role)} is negative")
+    return element
+
+
+def fixed_size(node: OnnxNode, size: Size, role: str) -> int:
+    """The value of a size in the case that the model is compiled for."""
+    if isinstance(size, int):
+        return size
+    if dims.is_late(size):
+        return int(questions.answer(F.asarray(size), node._site(role), node._subject(role)))
+    return questions.value_of(size, node._subject(role))
+
+
+def truth_of(
+    node: OnnxNode,
+    condition: Tensor,
+    role: str,
+    usual: bool | None = None,
+    may_guess: bool = True,
+    why: str = "",
+) -> bool:
+    """`node.usual_truth`, where the value before any run may be given as `usual`, or be unknown.
+
+    `why` is added to the error of a run in which the condition has the other value.
+    """
+    array, site, subject = node._folded(condition, role), node._site(role), node._subject(role)
+    formula = None if array is None else _only(array.ravel().tolist(), role)
+    if isinstance(formula, int):
+        return bool(formula)
+    return questions.truth(condition, formula, site, subject, usual, may_guess, why)
 
 
 def can_fold_sizes(node: OnnxNode, tensor: Tensor) -> bool:
@@ -187,14 +231,6 @@ def state_of(node: OnnxNode) -> ModelState:
 def describe(node: onnx.NodeProto) -> str:
     """What errors call a node."""
     return f"the {text_of(node.op_type)} node {node_name(node)!r}"
-
-
-def demand_at_least(size: Size, least: Size, reason: str) -> None:
-    """Raises `ShapeError` unless `size >= least`. For dynamic sizes, each run checks that."""
-    rules = Rules()
-    rules.at_least(size, least, reason)
-    for check in rules.checks:
-        emit_all(ops.CheckSizes.of(check))
 
 
 def _only(elements: Sequence[T], role: str) -> T:

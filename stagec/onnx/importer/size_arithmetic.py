@@ -217,6 +217,12 @@ def simplified(entries: object, dtype: DType) -> Array:
     return array
 
 
+def is_late(array: Array | None) -> bool:
+    """Whether an entry has a size that depends on data."""
+    entries = array.flat if array is not None and array.dtype == object else ()
+    return dims.is_late(*(x.size if isinstance(x, Ratio) else x for x in entries))
+
+
 def apply(function: str, dtype: DType, *arrays: Array) -> Array:
     """One of the elementwise `FUNCTIONS`, on operands of `dtype`."""
     rules = _OF_FLOATS if dtype.is_float else _OF_BOOLS if dtype.is_bool else _OF_INTEGERS

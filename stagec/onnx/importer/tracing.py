@@ -17,6 +17,7 @@ from stagec.frontend.tracing.subgraphs import as_subgraph
 from stagec.ir import dims
 from stagec.ir.graph import Value
 from stagec.ir.types import TensorType
+from stagec.onnx.importer.cases import Undecided, current_case
 from stagec.onnx.importer.errors import InvalidModelError, naming_in_errors
 from stagec.onnx.importer.folding import traced_value
 from stagec.onnx.importer.node import OnnxNode, describe
@@ -60,7 +61,8 @@ class GraphTracer:
         names = [entry.name for entry in graph.input if entry.name not in stored]
         if len(names) != len(inputs):
             raise InvalidModelError(f"a graph takes {len(names)} inputs, not {len(inputs)}")
-        return self.trace_graph(graph, dict(zip(names, inputs, strict=True)))
+        with current_case().within((graph.name, *(entry.name for entry in graph.output))):
+            return self.trace_graph(graph, dict(zip(names, inputs, strict=True)))
 
     @dims.by_form
     def trace_graph(self, graph: Any, inputs: Mapping[str, Entry]) -> list[Any]:
@@ -135,7 +137,10 @@ class GraphTracer:
             return results
 
         name = text_of(function.name) or "function"
-        results = as_subgraph(body, name=name, key=None)(*arguments)
+        try:
+            results = as_subgraph(body, name=name, key=None)(*arguments)
+        except Undecided:  # Only the entry graph can give the answer to a question.
+            return self._trace_function(function, attributes, inputs, node.output)
         for position, inner in folded_results.items():
             self.folder.bind_result(traced_value(results[position]), inner)
         return _unrounded_like(inner_results, results)
@@ -148,7 +153,7 @@ class GraphTracer:
                 returned.update(node.input)
         for position, node in ordered:
             is_returned = any(name in returned for name in node.output if name)
-            with naming_in_errors(describe(node)):
+            with naming_in_errors(describe(node)), current_case().within(position):
                 self._convert(node, position, is_returned)
         return list(map(self._read, outputs))
 

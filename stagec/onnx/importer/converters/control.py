@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from stagec import functional as F
-from stagec.errors import InvalidTypeError, ShapeError, UnsupportedError
+from stagec.errors import InvalidTypeError, StagecError, UnsupportedError
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.capture import tracing
 from stagec.frontend.tracing.emit import emit
@@ -15,10 +16,11 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.types import TensorType
+from stagec.onnx.importer.cases import Undecided, current_case
 from stagec.onnx.importer.converters.common import converts
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.folding import active_scope
-from stagec.onnx.importer.node import OnnxNode
+from stagec.onnx.importer.node import OnnxNode, truth_of
 
 #: `step(number, *state)` gives the next state, followed by the outputs of that iteration.
 Step = Callable[..., list[Tensor]]
@@ -29,11 +31,48 @@ def if_(node: OnnxNode, condition: Tensor) -> Any:
     first, second = node["then_branch"], node["else_branch"]
     if (known := node.known(condition)) is not None:
         return first() if known.item() else second()
+    role = "condition"
+    guesses, branches = len(current_case().guesses), _Branches(first, second)
     try:
-        return F.cond(condition, first, second)
-    except ShapeError:
-        role = "condition, on which the shape of its result depends,"
-        return first() if node.usual_truth(condition, role) else second()
+        return F.cond(condition, partial(branches.trace, True), partial(branches.trace, False))
+    except _UnlikeBranches:
+        holds = truth_of(node, condition, role)
+    except Undecided as error:
+        if error.question is None:
+            raise
+        holds = truth_of(node, condition, role, may_guess=False)
+    except StagecError as error:
+        if branches.open is None or current_case().reversible_guesses(guesses):
+            raise
+        holds = truth_of(node, condition, role, not branches.open, why=error.message)
+    return first() if holds else second()
+
+
+class _UnlikeBranches(Exception):
+    """The results of two branches differ in more than their sizes."""
+
+
+class _Branches:
+    """Traces the branches of an `If` for `F.cond`."""
+
+    def __init__(self, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> None:
+        self._graphs = {True: if_true, False: if_false}
+        self._kinds: list[object] = []
+        #: The branch that is being traced.
+        self.open: bool | None = None
+
+    def trace(self, branch: bool) -> Any:
+        self.open = branch
+        outputs = self._graphs[branch]()
+        self.open = None
+        self._kinds.append(_kind(outputs))
+        if self._kinds[0] != self._kinds[-1]:
+            raise _UnlikeBranches
+        return outputs
+
+
+def _kind(x: Any) -> object:
+    return x.ndim if isinstance(x, Tensor) else (type(x), list(map(_kind, x)))
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from stagec import functional as F
@@ -11,13 +13,13 @@ from stagec.frontend.functions.arguments import as_axis
 from stagec.frontend.functions.casts import convert
 from stagec.frontend.functions.windows import distance
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.emit import emit
+from stagec.frontend.tracing.emit import emit, read_size
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.onnx.importer.converters.common import converts
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.node import OnnxNode, can_fold_sizes
+from stagec.onnx.importer.node import OnnxNode, can_fold_sizes, elements_of
 from stagec.onnx.importer.schemas import dtype_of
 
 _PLAIN_VALUES = {
@@ -62,22 +64,30 @@ def size(node: OnnxNode, x: Tensor) -> Tensor:
 
 @converts("Range")
 def range_(node: OnnxNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    step = node.number(delta, "delta")
-    if not step:
-        raise InvalidModelError("its delta is zero")
     first, last, wide = F.reshape(start, ()), F.reshape(limit, ()), start.dtype.widened
+    known = node.known(delta)
+    if known is not None and not known.item():
+        raise InvalidModelError("its delta is zero")
+    step: Any = convert(F.reshape(delta, ()), wide) if known is None else known.item()
     values = convert(views.positions(_range_length(node, first, last, step)), wide) * step
     return convert(values + convert(first, wide), start.dtype)
 
 
-def _range_length(node: OnnxNode, start: Tensor, limit: Tensor, step: float) -> Size:
+def _range_length(node: OnnxNode, start: Tensor, limit: Tensor, step: Any) -> Size:
     if start.dtype.is_float:
         ratio = (convert(limit, DType.float64) - convert(start, DType.float64)) / step
-        return dims.maximum(node.size(F.astype(F.ceil(ratio), DType.int64), "length"), 0)
-    span = None if can_fold_sizes(node, start) else distance(start, limit)
-    if span is None:
-        span = node.size(limit - start, "length")
-    return dims.maximum(dims.ceil_divide(span if step > 0 else -span, abs(int(step))), 0)
+        length = F.astype(F.ceil(ratio), DType.int64)
+    elif isinstance(step, Tensor):
+        length = -((convert(start, DType.int64) - limit) // step)
+    else:
+        span: Any = None if can_fold_sizes(node, start) else distance(start, limit)
+        if span is None:
+            (span,) = elements_of(node, limit - start, "length")
+        length = ((span if step > 0 else -span) + (abs(step) - 1)) // abs(step)
+    if isinstance(step, Tensor):
+        return read_size(F.where(step == 0, -1, F.maximum(length, 0)), "a Range's delta is zero")
+    count = elements_of(node, length, "length")[0] if isinstance(length, Tensor) else length
+    return read_size(F.maximum(count, 0)) if isinstance(count, Tensor) else dims.maximum(count, 0)
 
 
 @converts("EyeLike")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from stagec import functional as F
 from stagec.errors import ShapeError
 from stagec.frontend.functions import views
@@ -12,11 +10,13 @@ from stagec.frontend.functions.windows import distance
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
+from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis
 from stagec.ir.ops.indexing import Combiner
+from stagec.onnx.importer.cases import current_case
 from stagec.onnx.importer.converters.common import axes_of, converts, padded_with_none, part_count
-from stagec.onnx.importer.node import OnnxNode, can_fold_sizes
+from stagec.onnx.importer.node import OnnxNode, can_fold_sizes, elements_of
 
 _COMBINERS: dict[str, Combiner] = {
     "none": "replace",
@@ -35,26 +35,37 @@ def slice_(node: OnnxNode, x: Tensor, *inputs: Tensor | None) -> Tensor:
     if starts is None or ends is None:
         spans = list(zip(node["starts"], node["ends"], strict=True))
     else:
-        part_count(starts.size, "starts")
-        spans = [_span(node, *pair) for pair in zip(starts, ends, strict=True)]
+        sides = elements_of(node, starts, "starts"), elements_of(node, ends, "ends")
+        spans = list(zip(*sides, strict=True))
     chosen = axes_of(node, axes) or range(len(spans))
     strides = [1] * len(spans) if steps is None or steps.size == 0 else node.numbers(steps, "steps")
     key = [slice(None)] * x.ndim
     for axis, (start, end), step in zip(chosen, spans, strides, strict=True):
-        if step < 0 and isinstance(start, int) and start < -1:
-            start = dims.maximum(start, -x.shape[axis])  # NumPy would let it fall off the front.
-        is_open = isinstance(end, int) and end in _OPEN_ENDS
-        key[axis] = slice(start, None if is_open else end, step)
+        key[axis] = _of_known_length(start, end, step) or _clamped(start, end, step, x.shape[axis])
     return x[tuple(key)]
 
 
-def _span(node: OnnxNode, start: Tensor, end: Tensor) -> tuple[Any, Any]:
-    """The ends of a slice may depend on data if its length does not, as in `i` and `i + 1`."""
-    if not can_fold_sizes(node, start) and (length := distance(start, end)) is not None:
-        # A slice such as -1 to 0 is empty, and lacks this length. Its start is made to fail.
-        start = F.where((start < 0) & (end >= 0), start.dtype.lowest, start)
-        return start, start + length
-    return node.size(start, "start"), node.size(end, "end")
+def _of_known_length(start: Size | Tensor, end: Size | Tensor, step: int) -> slice | None:
+    """A slice from `i` to `i + 1` usually has one element. A run in which it has not fails."""
+    if not (isinstance(start, Tensor) and isinstance(end, Tensor) and step == 1):
+        return None
+    length = distance(start, end)
+    if length is None or dims.bounds(length)[0] < 0 or not current_case().may_assume():
+        return None
+    # A slice such as -1 to 0 is empty, and lacks this length. Its start is made to fail.
+    start = F.where((start < 0) & (end >= 0), start.dtype.lowest, start)
+    return slice(start, start + length)
+
+
+def _clamped(start: Size | Tensor, end: Size | Tensor, step: int, extent: Size) -> slice:
+    """With a negative step, NumPy would let a start fall off the front."""
+    if isinstance(start, Tensor):
+        start = F.maximum(start, F.asarray(-extent))
+    elif step < 0 and dims.bounds(start)[0] < -1:
+        start = dims.maximum(start, -extent)
+    if isinstance(end, Tensor) and step < 0:
+        end = F.where((end == _OPEN_ENDS[0]) | (end == _OPEN_ENDS[1]), end.dtype.lowest, end)
+    return slice(start, None if isinstance(end, int) and end in _OPEN_ENDS else end, step)
 
 
 @converts("Gather")
@@ -84,12 +95,12 @@ def gather_elements(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
 def gather_nd(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
     batch = indices.shape[: node.get("batch_dims", 0)]
     rows = [views.positions(size, indices.ndim - 2 - axis) for axis, size in enumerate(batch)]
-    return emit(ops.Gather(0), x, *rows, *_columns(indices))
+    return emit(ops.Gather(0), x, *rows, *_columns(node, indices))
 
 
-def _columns(indices: Tensor) -> tuple[Tensor, ...]:
-    part_count(indices.shape[-1], "indexed axes")
-    return F.unstack(indices, axis=-1)
+def _columns(node: OnnxNode, indices: Tensor) -> tuple[Tensor, ...]:
+    count = part_count(node, indices.shape[-1], "indexed axes")
+    return F.unstack(views.stretched(indices, (*indices.shape[:-1], count)), axis=-1)
 
 
 def _scatter(node: OnnxNode, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
@@ -109,7 +120,7 @@ def scatter_elements(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor
 
 @converts("ScatterND")
 def scatter_nd(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    return _scatter(node, x, updates, *_columns(indices))
+    return _scatter(node, x, updates, *_columns(node, indices))
 
 
 @converts("TensorScatter")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,26 +12,55 @@ from stagec.errors import ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis, one_of
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.emit import read_size
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.indices import replace_axis
+from stagec.onnx.importer.cases import current_case
 from stagec.onnx.importer.converters.common import (
     axes_of,
     common_shape,
     converts,
+    demand_broadcast,
     fitted,
     padded_with_none,
 )
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.node import OnnxNode, demand_at_least
+from stagec.onnx.importer.node import OnnxNode, elements_of, fixed_size, size_of
+from stagec.onnx.importer.questions import demand_equal
 
 
 @converts("Reshape")
 def reshape(node: OnnxNode, x: Tensor, shape: Tensor) -> Tensor:
-    sizes = node.sizes(shape, "shape")
+    sizes = [_with_special_values(node, size) for size in elements_of(node, shape, "shape")]
     if not node["allowzero"]:
-        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+        for axis, (size, old) in enumerate(zip(sizes, x.shape, strict=False)):
+            if isinstance(size, Tensor):
+                sizes[axis] = F.where(size == 0, F.asarray(old), size)
+            elif size == 0 or (size != old and _is_zero(size)):
+                sizes[axis] = old
+        if any(isinstance(size, int) and size == 0 for size in sizes[x.ndim :]):
+            raise ShapeError(f"its shape has a 0 beyond the axes of {x.type}")
     return F.reshape(x, sizes)
+
+
+def _with_special_values(node: OnnxNode, size: Size | Tensor) -> Size | Tensor:
+    """A formula that may be -1 becomes that number, or data, if the current case needs it."""
+    if isinstance(size, int | Tensor) or dims.bounds(size)[0] >= 0:
+        return size
+    if dims.is_late(size):
+        return size if current_case().may_assume() else F.asarray(size)
+    is_negative = current_case().ask(operator.lt, size, 0, usual=False)
+    return fixed_size(node, size, "shape") if is_negative else size
+
+
+def _is_zero(size: Size) -> bool:
+    """Whether a formula is 0 in the current case."""
+    if dims.bounds(size)[0] > 0 or isinstance(size, int) or dims.is_late(size):
+        return False
+    if is_zero := current_case().ask(operator.eq, size, 0, usual=False):
+        demand_equal(size, 0, "a Reshape is compiled for a size of 0")
+    return bool(is_zero)
 
 
 @converts("Flatten")
@@ -49,12 +79,12 @@ def squeeze(node: OnnxNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     chosen = axes_of(node, axes)
     if chosen:
         return F.squeeze(x, chosen)
-    for size in x.shape:
-        low, high = dims.bounds(size)
-        if low <= 1 <= high and low < high:
-            reason = "a Squeeze without axes is compiled for dynamic sizes that are not 1"
-            demand_at_least(abs(dims.subtract(size, 1)), 1, reason)
-    return F.squeeze(x, None)
+    ones = [
+        axis
+        for axis, size in enumerate(x.shape)
+        if node.usual_truth(F.asarray(size) == 1, "test for an axis of size 1")
+    ]
+    return F.squeeze(x, ones)
 
 
 @converts("Unsqueeze")
@@ -69,8 +99,19 @@ def transpose(node: OnnxNode, x: Tensor) -> Tensor:
 
 @converts("Expand")
 def expand(node: OnnxNode, x: Tensor, shape: Tensor) -> Tensor:
-    whole = common_shape(tuple(node.sizes(shape, "shape")), x.shape)
+    elements = elements_of(node, shape, "shape")
+    owns = ((1,) * len(elements) + x.shape)[x.ndim :]
+    wanted = tuple([_expanded(node, *pair) for pair in zip(elements, owns, strict=True)])
+    whole = common_shape(wanted, x.shape)
+    for size, full in zip(reversed(wanted), reversed(whole), strict=False):
+        demand_broadcast(size, full)
     return views.stretched(fitted(x, whole), whole)
+
+
+def _expanded(node: OnnxNode, size: Size | Tensor, own: Size) -> Size:
+    if isinstance(size, Tensor) and own != 1:
+        size = F.where(size == 1, F.asarray(own), size)
+    return size_of(node, size, "shape")
 
 
 @converts("Tile")
@@ -87,9 +128,8 @@ def concat(node: OnnxNode, *parts: Tensor) -> Tensor:
 
 def split_into(x: Tensor, axis: int, sizes: Sequence[Size]) -> list[Tensor]:
     *starts, total = itertools.accumulate([0, *sizes], dims.add)
+    demand_equal(x.shape[axis], total, f"the parts {list(sizes)} do not add up to their axis")
     x = views.stretched(x, replace_axis(x.shape, axis, total)) if x.shape[axis] != 1 else x
-    if x.shape[axis] != total:
-        raise ShapeError(f"the parts {list(sizes)} do not add up to the size {x.shape[axis]}")
     return [views.narrowed(x, axis, *part) for part in zip(starts, sizes, strict=True)]
 
 
@@ -124,10 +164,17 @@ def padded(
     return F.pad(_cropped(x, before, after), widths, mode)
 
 
+def _signed(width: Size | Tensor) -> Size:
+    """A width as a size. One that is data is the difference of two, as those are never negative."""
+    if not isinstance(width, Tensor):
+        return width
+    return dims.subtract(read_size(F.maximum(width, 0)), read_size(F.maximum(-width, 0)))
+
+
 @converts("Pad")
 def pad(node: OnnxNode, x: Tensor, *inputs: Tensor | None) -> Tensor:
     pads, fill, axes = padded_with_none(inputs, 3)
-    widths = node["pads"] if pads is None else node.sizes(pads, "pads")
+    widths = node["pads"] if pads is None else list(map(_signed, elements_of(node, pads, "pads")))
     chosen = range(x.ndim) if axes is None else node.numbers(axes, "axes")
     before: list[Size] = [0] * x.ndim
     after = before.copy()

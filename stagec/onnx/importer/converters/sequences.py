@@ -60,7 +60,7 @@ def split_to_sequence(node: OnnxNode, x: Tensor, parts: Tensor | None = None) ->
     if parts is not None and parts.ndim:
         return (split_into(x, axis, node.sizes(parts, "split")),)
     size, each = x.shape[axis], 1 if parts is None else node.number(parts, "split")
-    count = part_count(dims.ceil_divide(size, each), "parts")
+    count = part_count(node, dims.ceil_divide(size, each), "parts")
     pieces = split_into(x, axis, [dims.minimum(each, size - i * each) for i in range(count)])
     if parts is None and not node["keepdims"]:
         pieces = [F.squeeze(piece, axis) for piece in pieces]

@@ -9,6 +9,7 @@ from stagec import OutOfMemoryError, OutOfRangeError, ShapeError, TensorType, co
 from stagec import functional as F
 from stagec.compiler import driver
 from stagec.runtime import steps
+from stagec.runtime.arrays import recycling
 from tests.kernels.harness import (
     Compiled,
     assert_close,
@@ -75,6 +76,20 @@ def test_no_run_keeps_memory_whether_it_fails_or_not(squares):
     before = heap_bytes()
     call_often()
     assert heap_bytes() - before < 40_000  # Each matrix is larger.
+
+
+@pytest.mark.cpu_only
+def test_a_later_run_finds_room_for_late_values_in_its_arena():
+    def program(n):
+        doubled = F.while_loop(lambda v: v.shape[0] < n, lambda v: F.concat([v, v]), F.ones(1))
+        return doubled, F.cumulative_sum(F.arange(n))[-1]
+
+    run = compilation.compile(program)(COUNT)
+    recycling.free_arenas()
+    results = [(n, run(one(n))) for n in (2**16, 2**16, 2**18, 4, 2**18, 4)]
+    for n, (doubled, total) in results:
+        assert (doubled.to_numpy().sum(), total.item()) == (n, n * (n - 1) // 2)
+    assert 2**21 < recycling.idle_arena_bytes() < 2**23
 
 
 def test_a_profile_counts_the_work_of_each_launch_by_its_own_sizes():

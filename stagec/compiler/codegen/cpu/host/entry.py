@@ -46,6 +46,9 @@ class Entry:
         #: The last block is the scratch memory of kernels whose need is late.
         self.block_count = program.blocks + 1 if program.late_dims else 0
         self.first_block = self.table.reserve(self.block_count * blocks.WORDS)
+        every_step = [step for steps in schedule.steps for step in steps]
+        #: The blocks whose memory the caller may get, and free.
+        self.result_blocks = blocks.reaching(program.late_results.values(), every_step)
         self._layout = Formulas(self.table)
         #: For each axis of each input: its fixed size, or the name of the word that gets it.
         self._axes = [
@@ -112,10 +115,12 @@ class Entry:
             frame, weights = (
                 (context + x).load_pointer() for x in (Context.ARENA, Context.WEIGHTS)
             )
+            first = sizes + self.first_block
+            if self.block_count:
+                blocks.take_shares(b, context, first, self.block_count)
             b.call(function, context, frame, weights, tensors)
             if self.block_count:
                 at_end.evaluate(b, context)
-                first = sizes + self.first_block
                 with b.when(has_not_failed(context)):
                     for word, block in late_results.items():
                         blocks.hand_out(first + block * blocks.WORDS, tensors + word)
@@ -183,6 +188,9 @@ class Entry:
             (tensor + TensorWord.SHAPE).store_pointer(shapes + outputs[2 * number + 1])
         for word, nbytes in needs.items():
             context[word] = nbytes if isinstance(nbytes, int) else sizes[self.table.word_of(nbytes)]
+        if self.block_count:
+            shares = blocks.shared_bytes(b, sizes + self.first_block, self.block_count)
+            context[Context.ARENA_BYTES] = context[Context.ARENA_BYTES] + shares
         context[Context.ARENA] = 0
         context[Context.IS_LAID_OUT] = has_not_failed(context).to(DType.int64)
         return at_end

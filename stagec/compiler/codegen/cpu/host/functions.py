@@ -113,7 +113,8 @@ def _step(e: Emitter, step: Step) -> None:
         case steps.CheckSizes() | steps.SetSizes() | steps.CheckArithmetic():
             _formulas_of(e, step).evaluate(b, e.context)
         case steps.Allocate(block, nbytes):
-            blocks.allocate(b, e.context, e.block(block), e.checked(nbytes, MAX_SIZE))
+            may_share = block not in e.shared.entry.result_blocks
+            blocks.allocate(b, e.context, e.block(block), e.checked(nbytes, MAX_SIZE), may_share)
         case steps.Free(block):
             blocks.free(b, e.block(block))
         case steps.Move(target, source):

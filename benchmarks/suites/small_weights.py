@@ -38,8 +38,9 @@ _contender = cache(partial(decoding.contender, gpt2.on_stagec, builtin_attention
 
 
 def _operands() -> tuple[np.ndarray, np.ndarray]:
-    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    return normal((_ROWS, _DEPTH)), normal((_COLUMNS, _DEPTH))
+    rng = np.random.default_rng(0)
+    x, weight = (rng.standard_normal((rows, _DEPTH), np.float32) for rows in (_ROWS, _COLUMNS))
+    return x, weight
 
 
 def _matmul(quantize: Quantization | None) -> Turn:

@@ -60,7 +60,7 @@ class StreamedMatMul(TiledMatMul):
         own_sums = kernel.scratch(self.accumulator, tiling.group_width)
         (start,) = b.choose(is_single, lambda: [own_sums], lambda: [product.start])
         with b.loop(0, passes) as first:
-            own_count = (count - first).ceil_divide(passes)
+            own_count = (count - first + passes - 1) // passes
             own_columns = is_single.select(own_count * width, value(columns.length))
             with kernel.each(blocks) as block:
                 depth = kernel.block(self.depth, self.block_depth, block)

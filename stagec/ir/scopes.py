@@ -78,7 +78,7 @@ def check_scope(graph: Graph) -> None:
         for size in sizes:
             if not size.name or not dims.is_late(size) or size.name in known:
                 message = f"{size} is not the name of a new size in {graph.name}"
-                raise InvalidValueError(message, node and node.location)
+                raise InvalidValueError(message, node.location if node else None)
             known.update(dims.symbols(size))
 
     def use(named: Mapping[str, Atom], node: Node | None = None) -> None:
@@ -86,7 +86,7 @@ def check_scope(graph: Graph) -> None:
             if known.get(name) != atom:
                 user = node.op.name if node else "the signature"
                 message = f"in {graph.name}, {user} names the size {atom}, which is unknown there"
-                raise InvalidValueError(message, node and node.location)
+                raise InvalidValueError(message, node.location if node else None)
 
     define(graph.size_parameters)
     use(dims.late_symbols(*_sizes_of(graph.parameters)))

@@ -36,6 +36,8 @@ STEP_NAMES = ["linear", *OPERATIONS, *NESTED, "cast", "body", *sorted(FOR_FLOAT_
 STEP_NAMES += ["load", "store", "weight", "matmul", "softmax"] * 2
 #: Those of a program with sizes from data, which `vmap` cannot batch.
 LATE_STEP_NAMES = [*STEP_NAMES, *NESTED * 3, *[*late_sizes.OPERATIONS] * 4]
+#: A scan cannot stack a size that is made in its step, as it is where two dims meet in a branch.
+SCANNED_NAMES = [name for name in STEP_NAMES if name not in ("cond", "while")]
 
 
 def example_count(usual):
@@ -86,8 +88,16 @@ def _random_steps(random, names, values, exact, buffer, most_steps, most_element
             step = replace(step, shape=values[x].shape)
         if name in NESTED:
             operands = [values[x], values[y]]
+            inner_names = SCANNED_NAMES if name == "scan_body" else names
             body, is_exact = _random_steps(
-                random, names, operands, [is_exact] * 2, buffer.copy(), 4, most_elements, depth - 1
+                random,
+                inner_names,
+                operands,
+                [is_exact] * 2,
+                buffer.copy(),
+                4,
+                most_elements,
+                depth - 1,
             )
             step = replace(step, body=body)
         written = buffer.copy()

@@ -156,6 +156,18 @@ def test_a_function_with_weights_is_inlined_on_a_late_size():
     assert [x.tolist() for x in interpret(module, [X])] == [[6, 4], [4]]
 
 
+def test_examples_may_choose_between_dims_that_are_equal_in_the_run():
+    def example(x, y):
+        chosen = F.cond(x[0] > 0, lambda: x, lambda: y)
+        return F.while_loop(lambda s: s[0][0] > 0, lambda s: (s[1] - 1, s[0]), (chosen, y))[0]
+
+    module = module_of(stagec.vmap(example), *(TensorType("float32", [2, n]) for n in "ab"))
+    x = np.float32([[1, 5], [-1, 7]])
+    assert interpret(module, [x, x * 0])[0].tolist() == [[-1, -1], [0, 0]]
+    with pytest.raises(ShapeError, match="vmap cannot batch a size"):
+        interpret(module, [x, x[:, :1]])
+
+
 def leaking(x):
     sizes = []
     F.cond(x[0] > 0, lambda: sizes.append(x[x > 0].shape[0]), lambda: None)
@@ -241,3 +253,27 @@ def test_outside_a_capture_new_sizes_compile_nothing():
         use(count)
     assert [x[x < count].shape for count in (0, 1, 50)] == [(0,), (1,), (50,)]
     assert stagec.cache.info().misses == before
+
+
+@pytest.mark.sweep
+def test_outside_a_capture_shapes_from_tensors_compile_once():
+    x = Tensor(np.arange(100, dtype=np.float32).reshape(50, 2))
+
+    def use(count):
+        n = Tensor(count)
+        made = F.arange(n), F.ones((n, 2)), x[:n], F.broadcast_to(x[1], (n, 2)), F.repeat(x[1], n)
+        totals = [(tensor * 2).sum().item() // 2 for tensor in made]
+        assert totals == [sum(range(count)), 2 * count, sum(range(2 * count)), *[5 * count] * 2]
+
+    use(5)
+    before = stagec.cache.info().misses
+    for count in (7, 12):
+        use(count)
+    assert stagec.cache.info().misses == before
+
+
+def test_under_jit_a_python_int_still_fixes_the_length_of_a_slice():
+    window = stagec.jit(lambda x, at, n: x[at : at + n])
+    assert window(X, np.array(1), 2).tolist() == [-1, 0]
+    with pytest.raises(IndexError):
+        window(X, np.array(5), 2)

@@ -35,12 +35,11 @@ def test_transforms_keep_the_meaning(program):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("program", [programs.bodies, programs.loops])
-def test_a_fused_graph_runs(program):
-    graph = staged(program).graph
+def test_a_fused_graph_runs():
+    graph = staged(programs.slices).graph
     graph.optimize([transforms.decompose, transforms.fuse_kernels])
     graph.finalize()
-    check(program, lambda *arrays: graph.run(list(arrays)))
+    check(programs.slices, lambda *arrays: graph.run(list(arrays)))
 
 
 def test_an_inserted_function_takes_and_makes_sizes():

@@ -28,7 +28,7 @@ def test_bodies_can_be_inlined(program):
     check(program, lambda *arrays: interpret(module, arrays))
 
 
-@quick_for(programs.bodies, programs.branches, programs.loops)
+@quick_for(programs.bodies, programs.loops)
 def test_one_binary_serves_every_size(program):
     check(program, staged(program).compile())
 

@@ -20,6 +20,7 @@ from stagec.frontend.operands import Operand, TensorLike, as_operand, dtype_of, 
 from stagec.frontend.promotion import result_dtype
 from stagec.frontend.tensor import Tensor, check_device, concrete
 from stagec.frontend.tracing.capture import current_scope, tracing
+from stagec.frontend.tracing.eager import sized_by
 from stagec.frontend.tracing.emit import as_tensor, is_capturing, read_size, resolve_size
 from stagec.ir import dims
 from stagec.ir.dims import Dim, Size
@@ -148,8 +149,8 @@ def full(
     result = stretched(element, as_sizes(shape))
     if isinstance(fill, int | float) and _is_filled_at_once(result):
         sizes = [int(size) for size in result.shape]
-        return Tensor(np.broadcast_to(element._host_memory(), sizes), device=device)
-    return result._placed(device)
+        result = Tensor(np.broadcast_to(element._host_memory(), sizes), device=device)
+    return sized_by(shape, result._placed(device))
 
 
 def _is_filled_at_once(tensor: Tensor) -> bool:
@@ -251,8 +252,10 @@ def arange(
     if natural.is_float or not (isinstance(first, int) and first == 0):  # It makes -0.0 into 0.0.
         values = values + convert(first, exact)
     if isinstance(first, int) and isinstance(gap, int) and _is_filled_at_once(values):
-        return Tensor(np.arange(int(count)) * gap + first, dtype, device)
-    return convert(values, dtype)._placed(device)
+        result = Tensor(np.arange(int(count)) * gap + first, dtype, device)
+    else:
+        result = convert(values, dtype)._placed(device)
+    return sized_by((start, stop, step), result)
 
 
 def _as_scalar(value: object) -> Operand:

@@ -27,7 +27,7 @@ from stagec.frontend.functions.searching import where
 from stagec.frontend.functions.subscripts import get_item
 from stagec.frontend.operands import TensorLike, is_symbolic
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.eager import as_one_program, mark_varying
+from stagec.frontend.tracing.eager import as_one_program, mark_varying, sized_by
 from stagec.frontend.tracing.emit import (
     as_tensor,
     emit,
@@ -94,7 +94,7 @@ def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> 
             f"this view of shape {format_shape(tensor.shape)} cannot become "
             f"{format_shape(sizes)} without a copy; leave out copy=False"
         )
-    return result
+    return sized_by(shape, result, tensor.shape)
 
 
 def _completed(shape: Sequence[Any], total: Size) -> Sequence[Any]:
@@ -201,7 +201,8 @@ def broadcast_to(x: TensorLike, /, shape: ShapeLike) -> Tensor:
 
     Only a fixed size of 1 stretches, and not a dim that is 1 at the call.
     """
-    return views.view(to_tensor(x), Broadcast(as_sizes(shape)))
+    tensor = to_tensor(x)
+    return sized_by(shape, views.view(tensor, Broadcast(as_sizes(shape))), tensor.shape)
 
 
 def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
@@ -359,7 +360,12 @@ def repeat(x: TensorLike, repeats: SizeLike | TensorLike, /, axis: int | None = 
     counts = as_sizes(repeats)
     if len(counts) == 1:
         pairs = [(size, counts[0] if a == axis else 1) for a, size in enumerate(tensor.shape)]
-        return _repeat_axes(tensor, pairs, as_whole=False)
+        result = _repeat_axes(tensor, pairs, as_whole=False)
+        return (
+            mark_varying(result, result.shape[axis], *counts)
+            if isinstance(repeats, Tensor)
+            else result
+        )
     fixed = [int(count) for count in counts]
     if min(fixed, default=0) < 0:
         raise InvalidValueError(f"repeats cannot be negative: {fixed}")

@@ -28,6 +28,7 @@ from stagec.frontend.functions.windows import (
 from stagec.frontend.operands import TensorLike, WeakExpression, dtype_of, is_symbolic
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope, tracing
+from stagec.frontend.tracing.eager import sized_by
 from stagec.frontend.tracing.emit import as_tensor, emit
 from stagec.frontend.tracing.recordings import replayed_view
 from stagec.frontend.views import Step
@@ -199,7 +200,10 @@ def get_item(x: Tensor, key: object) -> Tensor:
         first, axes = selection.index_position, list(selection.indices)
         part = views.moved(views.followed(x, steps), axes, range(first, first + len(axes)))
         return emit(Gather(first), part, *selection.indices.values())
-    return views.element(x, steps) if is_element else views.view_by(x, steps)
+    if is_element:
+        return views.element(x, steps)
+    view = views.view_by(x, steps)
+    return view if plain_key is not None else sized_by(key, view, x.shape)
 
 
 def _plan(shape: Shape, key: object) -> tuple[Selection, list[Step], bool]:

@@ -181,4 +181,6 @@ def distance(start: Tensor, stop: Tensor) -> Size | None:
         # A start from an enclosing function has another value in this graph; subtracting finds it.
         difference = (stop - start)._traced_value
         gap = gap if difference is None else as_sum(difference)
+    if gap.factors and gap.factors.keys() <= start._scope.capture.number_parameters:
+        raise InvalidTypeError("a length needs the value of a number")  # `jit` then passes that.
     return None if gap.factors else gap.offset

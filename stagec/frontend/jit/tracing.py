@@ -124,6 +124,7 @@ class Tracer:
         call, name, guards = self.call, self.call.callee.name, NumberGuards(self.specialized)
         specs = call.specs(buffers)
         scope, inputs = begin_program(name, [*specs], [*specs.values()], self.allow_subgraphs)
+        scope.capture.number_parameters.update(scope.graph.parameters[i] for i in call.numbers)
         with tracing(scope):
             leaves = call.leaves_with(self._arguments_for(inputs, guards))
             copies = ContainerCopies(call.containers)

@@ -60,14 +60,11 @@ def _shape_with(names: Mapping[Any, Dim], shape: Shape) -> Shape:
 def _op_with(names: Mapping[Any, Dim], op: Op) -> Op:
     """`op` with dims in place of these numbers among its sizes."""
     changed: dict[str, Any] = {}
-    for name, kind in _size_fields(type(op)):
-        value = getattr(op, name)
-        changed[name] = _shape_with(names, value) if kind == SHAPE else names.get(value, value)
+    for name, kind in op.field_kinds().items():
+        if kind == SHAPE:
+            changed[name] = _shape_with(names, getattr(op, name))
+        elif kind == SIZE:
+            (changed[name],) = _shape_with(names, (getattr(op, name),))
     if isinstance(op, Slice):  # Only a reversed one has a start here, which is its last element.
         changed["starts"] = tuple([names.get(start + 1, start + 1) - 1 for start in op.starts])
     return op.replace(**changed) if changed else op
-
-
-@cache
-def _size_fields(cls: type[Op]) -> list[tuple[str, Any]]:
-    return [(name, kind) for name, kind in cls.field_kinds().items() if kind in (SIZE, SHAPE)]

@@ -230,9 +230,9 @@ def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, lis
     tensor_count = len(given) + len(outputs.outer) + len(outputs.results)
     indices.update((id(copy), index) for index, copy in enumerate(copies.containers, tensor_count))
     positions = {parameter: position for position, parameter in enumerate(graph.parameters)}
-    finished, sizes = graph, _Sizes()
+    finished, late_sizes = graph, _Sizes()
     if capture.has_late_sizes:
-        finished, sizes = _closed(graph, site, outcome, outputs.results)
+        finished, late_sizes = _closed(graph, site, outcome, outputs.results)
     body = Body(
         capture.intern(finished) if capture.allow_subgraphs else finished,
         outcome,
@@ -242,7 +242,7 @@ def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, lis
         outputs.changes,
         [positions[parameter] for parameter in parameters if parameter in positions],
         [(owner, value, positions[inner]) for value, (owner, inner) in scope.captured.items()],
-        sizes,
+        late_sizes,
     )
     # What it captured may be an alias of an argument that it writes, here or at another site.
     is_particular = body.outer or (body.changes and body.captured) or site.has_aliases_for(body)

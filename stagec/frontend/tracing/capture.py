@@ -56,6 +56,8 @@ class Capture:
         self.site_states: dict[Hashable, Any] = {}
         #: The calls of functions of F that later ones may replay, by their arguments.
         self.recordings: dict[Hashable, Any] = {}
+        #: The parameters that stand for Python numbers, which `jit` can also pass as they are.
+        self.number_parameters: set[Value] = set()
         #: The tensors that a loop has refused to write, since they are no buffers.
         self.refused_writes: set[Any] = set()
         #: The NumPy arrays on the left of a `+=` with a traced tensor, and those lines.

@@ -166,8 +166,9 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     a tensor of the state reaches that of `init`, as it would in Python.
 
     In a capture, the Python code of `cond` and `body` runs once. So a loop that changes a Python
-    value which it also reads, or that draws random numbers, raises `CaptureError`. If `body`
-    changes a size of the state, both run again, on a state in which that size depends on data.
+    value which it also reads, or that draws from a generator such as NumPy's, raises
+    `CaptureError`. If `body` changes a size of the state, both run again, on a state in which that
+    size depends on data.
     """
     check_functions([init], cond=cond, body=body)
     structure, state = trees.flatten(_to_tensors(init), is_array)

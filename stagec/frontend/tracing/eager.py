@@ -13,6 +13,8 @@ from stagec.frontend.storage import read
 from stagec.frontend.tensor import Tensor, concrete, placeless, traced
 from stagec.frontend.tracing.capture import Capture, current_scope, tracing
 from stagec.ir import dims
+from stagec.ir.dims import Shape, Size
+from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph
 from stagec.ir.scopes import renumbered
 from stagec.ir.types import HOST, Accelerator, TensorType
@@ -52,7 +54,7 @@ def _run(fn: Callable[..., Sequence[Tensor]], tensors: Sequence[Tensor]) -> tupl
 @functools.lru_cache(maxsize=256)
 @dims.by_form
 def _trace(
-    fn: Callable[..., Sequence[Tensor]], fixed_types: tuple[tuple[object, ...], ...]
+    fn: Callable[..., Sequence[Tensor]], fixed_types: tuple[tuple[DType, Shape], ...]
 ) -> Graph:
     types = [TensorType(*fixed_type) for fixed_type in fixed_types]
     sizes = {str(size): size for x in types for size in x.shape if not isinstance(size, int)}
@@ -65,9 +67,24 @@ def _trace(
     return renumbered(scope.graph)
 
 
-def mark_varying(tensor: Tensor, *sizes: dims.Size) -> Tensor:
+def mark_varying(tensor: Tensor, *sizes: Size) -> Tensor:
     """Notes that these sizes of a concrete tensor came from data, so that they will vary."""
-    if current_scope() is None and not tensor.is_shared:
-        value = tensor._as_lazy()
-        value.varying = value.varying.union([int(size) for size in sizes if size not in (0, 1)])
+    numbers = {size for size in sizes if isinstance(size, int) and size > 1}
+    if numbers and current_scope() is None and not tensor.is_shared:
+        tensor._as_lazy().varying |= numbers
     return tensor
+
+
+def sized_by(arguments: object, result: Tensor, fixed: Shape = ()) -> Tensor:
+    """`result`, whose sizes other than the `fixed` ones vary if `arguments` hold a tensor."""
+    if current_scope() is None and _has_tensor(arguments):
+        mark_varying(result, *set(result.shape).difference(fixed))
+    return result
+
+
+def _has_tensor(value: object) -> bool:
+    if isinstance(value, slice):
+        return _has_tensor((value.start, value.stop))
+    if isinstance(value, tuple | list):
+        return any(map(_has_tensor, value))
+    return isinstance(value, Tensor)

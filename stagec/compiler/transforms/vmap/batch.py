@@ -160,7 +160,13 @@ class Batch:
         if isinstance(outputs, Term):
             # Sizes that a check makes equal are spelled as they were for one example.
             return [batched(outputs.reshape(self.size, *node.output.shape))]
+        if op.made_sizes:
+            return list(map(self._in_shape_of, outputs, node.outputs))
         return outputs
+
+    def _in_shape_of(self, x: Operand, example: Value) -> Operand:
+        shape = (self.size, *example.shape) if x.is_batched else example.shape
+        return Operand(x.term.reshape(*shape), x.axis)
 
     def nested(
         self, name: str, operands: Sequence[Operand], active: Term | None

@@ -7,10 +7,12 @@ from typing import NoReturn
 
 from stagec.compiler.transforms.vmap.batch import Batch, Body, Operand, batched, select
 from stagec.errors import UnsupportedError
-from stagec.ir import ops
+from stagec.ir import dims, ops
 from stagec.ir.dims import Shape
 from stagec.ir.graph import Graph, Value
 from stagec.ir.ops.terms import Term
+from stagec.ir.rules import Check
+from stagec.ir.scopes import made_in, taking
 from stagec.ir.types import TensorType
 
 
@@ -26,8 +28,8 @@ def cond(batch: Batch, op: ops.Cond, predicate: Operand, *operands: Operand) -> 
     """Where the examples may disagree, each branch runs for its own, and the results are mixed."""
     branches = [batch.opened(graph, op.sizes) for graph in op.graphs]
     if predicate.is_batched:
-        if op.new_sizes:
-            raise _differing_sizes(batch, "F.cond with branches of two shapes")
+        sides = [branch.size_results for branch in branches]
+        _keep_equal(batch, op, sides, branches, "F.cond with branches of two shapes")
         holds = predicate.term
         chosen = _run_branch(batch, branches[0], operands, holds)
         others = _run_branch(batch, branches[1], operands, ~holds)
@@ -50,6 +52,23 @@ def read_size(batch: Batch, op: ops.ReadSize, value: Operand) -> NoReturn:
     raise _differing_sizes(batch, what)
 
 
+def _keep_equal(
+    batch: Batch, op: ops.Nested, sides: Sequence[Shape], graphs: Sequence[Graph], what: str
+) -> None:
+    """Gives the op its new sizes, where the examples may each take them from either of `sides`.
+
+    That needs two sizes that are known ahead of the `graphs`, and a run checks that they are equal.
+    """
+    made = dims.symbols(*(size for graph in graphs for size in made_in(graph))).keys()
+    refusal = _differing_sizes(batch, what)
+    for size, first, second in zip(op.new_sizes, *sides, strict=True):
+        low, high = dims.bounds(dims.subtract(first, second))
+        if not low <= 0 <= high or not made.isdisjoint(dims.symbols(first, second)):
+            raise refusal
+        batch.make(ops.CheckSizes.of(Check(first, "==", second, refusal.message)))
+        batch.make(ops.ReadSize(size, "a size is negative"), *batch.make(ops.DimValue(first)))
+
+
 def _differing_sizes(batch: Batch, what: str) -> UnsupportedError:
     return UnsupportedError(
         f"vmap cannot batch a size that depends on the example, as here in {what}; keep a fixed "
@@ -62,16 +81,24 @@ def _run_branch(
     batch: Batch, branch: Graph, operands: Sequence[Operand], condition: Term
 ) -> list[Operand]:
     """The results for the examples where `condition` holds; zeros if there are none."""
-    taking = batch.among_active(condition)
-    body = batch.body(branch, operands, taking)
-    skip, _ = batch.nested("skip", operands, taking)
+    active = batch.among_active(condition)
+    body = batch.body(_giving_no_sizes(branch), operands, active)
+    skip, _ = batch.nested("skip", operands, active)
     zeros = [
         skip.make(ops.Constant.scalar(0, result.dtype))[0].broadcast(*result.shape)
         for result in body.graph.results
     ]
     guarded = _cond(batch, body.graph, skip.finish(zeros))
-    outputs = batch.make(guarded, _any(taking), *_arguments(operands, taking))
+    outputs = batch.make(guarded, _any(active), *_arguments(operands, active))
     return list(map(Operand, outputs, body.axes))
+
+
+def _giving_no_sizes(branch: Graph) -> Graph:
+    if not branch.size_results:
+        return branch
+    copy = taking(branch, ())
+    copy.size_results = ()
+    return copy
 
 
 def while_loop(batch: Batch, op: ops.While, *operands: Operand) -> Sequence[Operand]:
@@ -85,8 +112,9 @@ def while_loop(batch: Batch, op: ops.While, *operands: Operand) -> Sequence[Oper
         grown = _in_any_turn(batch, state, old_step) if growing else state
         test = batch.body(old_test, grown, batch.active)
         if _batched_results(test):
-            if growing:
-                raise _differing_sizes(batch, "F.while_loop with a state that grows")
+            first = batch.opened(op.step, op.sizes)
+            sides = [op.sizes[:growing], first.size_results]
+            _keep_equal(batch, op, sides, [first], "F.while_loop with a state that grows")
             return _loop_until_all_finish(batch, op, operands)
         step = batch.body(old_step, grown, batch.active, stacked)
         if _batched_results(step) == stacked:

@@ -35,6 +35,8 @@ _ELEM_TYPES = {elem_type_of(dtype) for dtype in DType}
 _BFLOAT16_RTOL = 2**-6
 #: These expect what ONNX Runtime does not give. tests/onnx/op_cases.py compares their like with it.
 _DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
+#: These expect the very numbers that NumPy draws.
+_DRAWN = re.compile(r"test_(bernoulli|training_dropout(?!_zero_ratio))")
 
 _TEMPLATE = """\
 # ONNX ops
@@ -50,8 +52,7 @@ Of these, {passed:,} pass, {refused} are refused with a `StagecError`, and {exem
 
 Each op is supported in every opset from 7 on that has it. Most have a *converter*, which is a
 function of stagec that writes the op with `stagec.functional`. The others are traced through the
-*function body* by which ONNX defines them in terms of simpler ops. An op that draws random numbers
-is refused even if it has a function body.
+*function body* by which ONNX defines them in terms of simpler ops.
 
 The counts leave out the tests that run an op's expanded function body in place of the op. A test
 that does not pass is either refused or exempt. "0 of 0" means that ONNX has no test of that op
@@ -78,6 +79,8 @@ In these tests stagec's result differs from the expected one, for a reason that 
   reference evaluator fails them too.
 - The tests of `DFT` expect the rounding error of the code that made them. They ask for 1.9e-7 in
   place of a zero, with a tolerance of 1e-7, so exact arithmetic fails them.
+- The tests of `Bernoulli`, and of `Dropout` in training mode, expect the numbers of NumPy's
+  generator, which ONNX does not prescribe. Only their dtypes and shapes are compared.
 - The test of `AveragePool` counts the padding that `ceil_mode` adds. ONNX Runtime does not count
   it, and stagec follows ONNX Runtime.
 
@@ -105,6 +108,8 @@ def _agrees(case: Any, run: Callable[[dict[str, np.ndarray]], Sequence[np.ndarra
         for actual, expected in zip(run(feeds), map(_array, outputs), strict=True):
             if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
                 return False
+            if _DRAWN.match(case.name):
+                continue
             if expected.dtype.kind in "biu":
                 is_close = np.array_equal(actual, expected)
             else:
@@ -120,9 +125,11 @@ def outcome(case: Any) -> str:
     """Runs one test, and gives "passed", "refused", "exempt" or "wrong"."""
     try:
         if _agrees(case, Backend.prepare(case.model).run):
-            return "passed"
+            return "exempt" if _DRAWN.match(case.name) else "passed"
     except StagecError:
         return "refused"
+    if _DRAWN.match(case.name):
+        return "wrong"
     reference = partial(ReferenceEvaluator(case.model).run, None)
     is_fair = _agrees(case, reference) and _agrees(case, partial(_in_float64, reference))
     return "wrong" if is_fair and case.name not in _DISPUTED else "exempt"

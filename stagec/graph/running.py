@@ -153,10 +153,15 @@ def run(graph: ModelGraph, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Te
         if others and isinstance(inputs, Mapping) and not others.names.isdisjoint(inputs):
             return others.run(program, inputs)
         given = in_input_order(graph._store, inputs, "inputs")
+        if program.seeds and is_recording(compiled.device):
+            raise FailedPreconditionError(
+                "the stream is capturing a CUDA graph, whose replays would all draw the same "
+                "random numbers; record graph.staged(), which takes the seed as an input"
+            )
         if cache is None:
             try:
                 with refusing_inputs():
-                    return list(compiled(*given))
+                    return list(compiled(*program.with_seeds(given)))
             except (ShapeError, OutOfRangeError) as error:
                 if others is None:
                     raise
@@ -169,7 +174,7 @@ def run(graph: ModelGraph, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Te
             )
         with cache.lock, refusing_inputs():
             arguments, length = with_cache(graph._store, cache, given, compiled.device)
-            outputs, cache.length = compiled(*arguments), length
+            outputs, cache.length = compiled(*program.with_seeds(arguments)), length
         return list(outputs)
 
 

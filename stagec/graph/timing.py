@@ -158,6 +158,7 @@ def bench(
         if (cache := program.kv_cache) is not None:
             scratch = KVCache(cache.layout, cache.length)
             inputs, _ = with_cache(graph._store, scratch, inputs, run.device)
+        inputs = program.with_seeds(inputs)
         with running.refusing_inputs():
             times = _times_ms(run, inputs, options)
         if folder is not None:

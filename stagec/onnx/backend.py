@@ -16,6 +16,7 @@ from stagec.errors import (
     StagecError,
     UnsupportedError,
 )
+from stagec.graph.core.seeds import Seeds
 from stagec.graph.running import device_named
 from stagec.ir.dtypes import Array, as_dtype
 from stagec.ir.types import TensorType
@@ -34,7 +35,7 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
     def __init__(self, model: object, device: str) -> None:
         source = ModelSource(model)
         validate_model(source.model)
-        self._device, self._graphs = device_named(device), Specializations(Loader(source))
+        self._device, self._graphs = device_named(device), Specializations(Loader(source, Seeds()))
         self._optional = self._graphs.names
         self._names = [x for x in declared_inputs(source.model.graph) if x not in self._optional]
 

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from stagec.errors import DeviceError, InvalidArgumentError
+from stagec.graph.core.seeds import Seeds
 from stagec.graph.errors import check_type, checked_int
 from stagec.graph.running import refusing_inputs
 from stagec.ir.dtypes import Array
@@ -83,7 +84,7 @@ class InferenceSession:
         self._device = _first_device(providers or (), provider_options or ())
         source = ModelSource(path_or_bytes)
         validate_model(source.model)
-        self._model, self._graphs = source.model, Specializations(Loader(source))
+        self._model, self._graphs = source.model, Specializations(Loader(source, Seeds()))
         declared = declared_inputs(self._model.graph).items()
         self._dtypes = {name: dtype_of(x.tensor_type.elem_type).dtype for name, x in declared}
         self._required = self._dtypes.keys() - self._graphs.names

@@ -19,7 +19,15 @@ from tests.onnx.texts import by_onnx_runtime
 OPSETS = range(7, min(NEWEST_OPSET, onnx.defs.onnx_opset_version()) + 1)
 #: These opsets change what an op gives, and ONNX Runtime does not have them yet.
 _REDEFINED = {("HammingWindow", 29)}
-_RANDOM = {"Bernoulli"}
+#: No oracle draws the same numbers. `test_random.py` has these.
+_RANDOM = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
 
 
 @cache

@@ -26,7 +26,6 @@ NODES = {
     "y = CumSum(x, pair)": (InvalidModelError, "must be one number"),
     "y = Cast<to = 99>(x)": (InvalidModelError, "no element type"),
     "y = Cast<to = 8>(x)": (UnsupportedError, "no dtype string"),
-    "y = Dropout(x, half, yes)": (UnsupportedError, "drops at random"),
     "y = GatherElements(x, indices)": (ShapeError, "need the rank of the data"),
     "y = Split<axis = 1>(x, pair)": (InvalidModelError, "1 outputs for 2 parts"),
     "y = Gemm(rows, x)": (ShapeError, "must be a matrix"),

@@ -136,7 +136,7 @@ def _device_of(buffer: object) -> DeviceRef:
 def solve_dims(store: Store, shapes: Sequence[Sequence[int]]) -> tuple[dict[str, int], int]:
     """The dims of a run on inputs of these shapes, and the length of the cache after it."""
     if (cache := store.program.kv_cache) is None:
-        return parameters_of(store.inputs).solve_shapes(shapes), 0
+        return parameters_of(store.fed_inputs).solve_shapes(shapes), 0
     position = store.nodes[cache.layout.position]
     shapes = [*shapes, cache.position(position.outputs[0].type).shape]
     values = parameters_of([*store.fed_inputs, position]).solve_shapes(shapes)
@@ -147,7 +147,7 @@ def solve_dims(store: Store, shapes: Sequence[Sequence[int]]) -> tuple[dict[str,
 def with_cache(
     store: Store, cache: KVCache, inputs: Sequence[Any], device: DeviceRef
 ) -> tuple[list[Any], int]:
-    """An argument for each input of the program, and the length of the cache after the run."""
+    """An argument for each input that is no seed, and the length of the cache after the run."""
     values, length = solve_dims(store, [getattr(x, "shape", ()) for x in inputs])
     given, arguments = iter(inputs), []
     for node in store.inputs:
@@ -156,6 +156,6 @@ def with_cache(
             arguments.append(cache.position(type))
         elif node.name in cache.layout.axes:
             arguments.append(cache.buffer(node.name, type, values, device.place))
-        else:
+        elif node.name not in store.program.seeds:
             arguments.append(next(given))
     return arguments, length

@@ -19,6 +19,7 @@ from stagec.frontend.tensor import Tensor, concrete
 from stagec.frontend.tracing.capture import LARGEST_CONSTANT
 from stagec.graph.core.conversion import Emission, Namer, current_ops, load, reachable_keys, reload
 from stagec.graph.core.kv_buffers import KVCache
+from stagec.graph.core.seeds import Seeds
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.core.transactions import Guard, Journal
 from stagec.graph.errors import FailedPreconditionError
@@ -63,6 +64,8 @@ class Program:
         #: Where its runs are queued, if not on the current stream.
         self.stream: Stream | None = None
         self.kv_cache: KVCache | None = None
+        #: The inputs that a run feeds with a new seed, by name.
+        self.seeds: Mapping[str, Seeds] = {}
         self.optional_inputs: OptionalInputs | None = None
         #: What `finalize` has made.
         self.compiled: CompiledFunction | None = None
@@ -127,6 +130,13 @@ class Program:
         shapes = (node.outputs[0].type.shape for node in self.entry.inputs)
         symbols = dims.symbols(*(size for shape in shapes for size in shape))
         return {name: dims.from_atom(atom) for name, atom in symbols.items()}
+
+    def with_seeds(self, arguments: list[Any]) -> list[Any]:
+        """`arguments`, which has one for each other input, with the next seeds in their places."""
+        if not self.seeds:
+            return arguments
+        given, seeds = iter(arguments), self.seeds
+        return [seeds[n.name].draw() if n.name in seeds else next(given) for n in self.entry.inputs]
 
     def weight_types(self) -> dict[str, TensorType]:
         """The type of every weight that the program reads now, by full name. Nothing is emitted."""
@@ -218,6 +228,7 @@ class Program:
         copy.weights, copy.stream = self.weights, self.stream
         copy.optional_inputs, copy.guard.is_edited = self.optional_inputs, self.guard.is_edited
         copy.kv_cache = self.kv_cache and KVCache(self.kv_cache.layout)
+        copy.seeds = {name: Seeds() for name in self.seeds}
         copy.open_copies(emission.graph, emission)
         copy.snapshots, copy.folded_weights = dict(self.snapshots), self.folded_weights
         for key, graph in emission.graphs.items():

@@ -197,9 +197,10 @@ class Store:
 
     @property
     def fed_inputs(self) -> list[NodeRecord]:
-        """The inputs that the caller of a run gives. An attached KV cache gives the others."""
-        cache = self.program.kv_cache if self.is_entry else None
-        return [n for n in self.inputs if cache is None or not cache.layout.feeds(n.name)]
+        """The inputs that the caller of a run gives. The others are seeds, or a KV cache's."""
+        cache, seeds = (self.program.kv_cache, self.program.seeds) if self.is_entry else (None, {})
+        others = (node for node in self.inputs if node.name not in seeds)
+        return [n for n in others if cache is None or not cache.layout.feeds(n.name)]
 
     @property
     def names(self) -> tuple[list[str], list[str]]:

@@ -105,7 +105,7 @@ def rename_output(graph: ModelGraph, name: str, new_name: str) -> None:
 
 
 def unprotected_input(store: Store, name: str) -> NodeRecord:
-    """The input with this name, unless a KV cache depends on it."""
+    """The input with this name, unless it is a seed or a KV cache depends on it."""
     node = store.nodes.get(name) if isinstance(name, str) else None
     if node is None or node.op is not None:
         names = [node.name for node in store.inputs]
@@ -115,6 +115,8 @@ def unprotected_input(store: Store, name: str) -> NodeRecord:
             raise FailedPreconditionError(
                 f"the KV cache layer {layer.name!r} reads its cache from the input {name!r}"
             )
+    if store.is_entry and name in store.program.seeds:
+        raise FailedPreconditionError(f"each run feeds a new seed to the input {name!r}")
     if store.program.kv_cache is not None and node not in store.fed_inputs:
         raise FailedPreconditionError(f"the KV cache tells its length through the input {name!r}")
     return node

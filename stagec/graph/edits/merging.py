@@ -9,6 +9,7 @@ from stagec.errors import InvalidTypeError, user_location
 from stagec.graph.access import editing, program_of
 from stagec.graph.core.conversion import returnable, splice
 from stagec.graph.core.names import free_name
+from stagec.graph.core.seeds import Seeds
 from stagec.graph.core.store import CacheLayer, Output, Store, ValueRecord, parameters_of
 from stagec.graph.edits.bodies import substituted, with_sizes
 from stagec.graph.edits.checks import check_not_buffer
@@ -130,6 +131,8 @@ class _Merge:
         ]
         results = splice(store, graph, operands, name_of=name_of)
         store.program.open_copies(graph, emission)
+        seeds = {nodes[name]: Seeds() for name in second.program.seeds}
+        store.journal.set(store.program, "seeds", {**store.program.seeds, **seeds})
         for name in baked:
             if not second.constants[name].is_read:
                 self._copy_unread(second.constants[name], constants[name])

@@ -17,8 +17,9 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit_all
 from stagec.frontend.tracing.staging import trace_entry
 from stagec.graph.access import program_of
-from stagec.graph.core.names import distinct_names
+from stagec.graph.core.names import distinct_names, free_name
 from stagec.graph.core.program import Program
+from stagec.graph.core.seeds import Seeds
 from stagec.graph.kv_cache import protect_layers
 from stagec.graph.model import ModelGraph, model_of
 from stagec.ir import ops
@@ -78,7 +79,7 @@ def load(
     source = ModelSource(path_or_proto, data_folder)
     validate_model(source.model)
     loader = Loader(
-        source, dict(dims or {}), dict(shapes or {}), dict(values or {}), allow_subgraphs
+        source, Seeds(), dict(dims or {}), dict(shapes or {}), dict(values or {}), allow_subgraphs
     )
     graph = loader.load(case := Case())
     program = program_of(graph, "load()")
@@ -91,6 +92,8 @@ class Loader(NamedTuple):
     """A valid model and the options of `load`. They are kept, as a run may need another graph."""
 
     source: ModelSource
+    #: All the graphs of the model count their runs together.
+    seeds: Seeds
     dims: Mapping[str, SizeLike] = {}
     shapes: Mapping[str, Sequence[SizeLike]] = {}
     values: Mapping[str, object] = {}
@@ -128,9 +131,11 @@ class Loader(NamedTuple):
 
         names = [text_of(entry.name) for entry in model.graph.output]
         outputs = distinct_names(names if case.question is None else ["answer"])
-        signature = Signature.named(list(free), len(outputs))
+        seeds = [] if state.keys.run_seed is None else [free_name("random_seed", declared, outputs)]
+        signature = Signature.named([*free, *seeds], len(outputs))
         staged = StagedGraph(replace(module, signature=signature.to_json()), signature)
-        program = Program(staged._program, signature, list(free), outputs, state.name_of)
+        program = Program(staged._program, signature, [*free, *seeds], outputs, state.name_of)
+        program.seeds = dict.fromkeys(seeds, self.seeds)
         program.weights = Checkpoint(state.weights, self.source.paths)
         program.folded_weights = state.folded_weights
         for body in list(module.entry.reachable())[:-1]:

@@ -16,6 +16,7 @@ from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Node, Value
 from stagec.onnx.importer.files import ModelSource, StoredTensor
 from stagec.onnx.importer.folding import ConstantFolder, active_scope, traced_value
+from stagec.onnx.importer.keys import RandomKeys
 from stagec.onnx.importer.precision import Unrounded
 from stagec.onnx.importer.quantized import Quantized
 from stagec.onnx.importer.schemas import local_functions
@@ -41,7 +42,7 @@ class ModelState:
 
     def __init__(self, source: ModelSource) -> None:
         self.functions = local_functions(source.model)
-        self.folder = ConstantFolder()
+        self.folder, self.keys = ConstantFolder(), RandomKeys()
         #: The data of each weight, by name.
         self.weights: dict[str, StoredTensor] = {}
         #: The zero points among them that are one number throughout, and so are not read.

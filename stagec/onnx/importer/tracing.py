@@ -138,7 +138,8 @@ class GraphTracer:
 
         name = text_of(function.name) or "function"
         try:
-            results = as_subgraph(body, name=name, key=None)(*arguments)
+            with self.state.keys.apart():
+                results = as_subgraph(body, name=name, key=None)(*arguments)
         except Undecided:  # Only the entry graph can give the answer to a question.
             return self._trace_function(function, attributes, inputs, node.output)
         for position, inner in folded_results.items():

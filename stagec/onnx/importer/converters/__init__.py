@@ -26,6 +26,7 @@ from stagec.onnx.importer.converters import (
     matmul,
     norms,
     quantization,
+    random,
     recurrent,
     reductions,
     resampling,
@@ -36,5 +37,5 @@ from stagec.onnx.importer.converters.common import converters_in
 
 BUILT_IN = converters_in(
     attention, control, convolution, creation, elementwise, indexing, layout, matmul, norms,
-    quantization, recurrent, reductions, resampling, sequences, signal,
+    quantization, random, recurrent, reductions, resampling, sequences, signal,
 )  # fmt: skip

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import reduce
 
 from stagec import functional as F
-from stagec.errors import UnsupportedError
 from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
@@ -137,16 +136,6 @@ def clip(node: OnnxNode, x: Tensor, *bounds: Tensor | None) -> Tensor:
     low, high = node.get("min", low), node.get("max", high)
     x = x if low is None else F.maximum(x, low)
     return x if high is None else F.minimum(x, high)
-
-
-@converts("Dropout")
-def dropout(
-    node: OnnxNode, x: Tensor, ratio: Tensor | None = None, is_training: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    is_random = is_training is not None and node.number(is_training, "training_mode")
-    if is_random and (ratio is None or node.number(ratio, "ratio")):
-        raise UnsupportedError("it drops at random in training mode, and stagec draws no numbers")
-    return x, F.ones(x.shape, dtype=DType.bool if node.opset >= 10 else x.dtype)
 
 
 def _elu(x: Tensor, alpha: float) -> Tensor:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stagec.onnx
-from stagec import Dim, ShapeError, Tensor, UnsupportedError
+from stagec import Dim, ShapeError, Tensor
 from stagec import functional as F
 from stagec.graph import DimKind, OpCode
 from stagec.onnx import Backend, register_converter, unregister_converter
@@ -179,8 +179,7 @@ def test_a_loop_stacks_its_outputs_if_its_length_is_a_size():
         )
 
     assert_agrees(model("again = Identity(on)"), [sample(5, 2)], [sample(1, 2)])
-    with pytest.raises(UnsupportedError, match="length of its stacked outputs"):
-        stagec.onnx.load(model("again = Less(i, n)"))
+    assert_agrees(model("again = Less(i, zero)"), [sample(5, 2)])
 
 
 def test_a_scan_in_both_directions():

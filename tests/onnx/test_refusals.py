@@ -41,8 +41,6 @@ NODES = {
     "o = Optional<type = float>()  y = OptionalGetElement(o)": (InvalidModelError, "is empty"),
     f'y = Loop("", "", x) <{_BODY}>': (InvalidModelError, "never ends"),
     f"y = Loop(zero, flag, x, x) <{_BODY}>": (InvalidModelError, "takes 3 inputs, not 4"),
-    f'y, all = Loop("", yes, x) <{_BODY}>': (UnsupportedError, "give it a trip count"),
-    f"s = SequenceEmpty()  y = Loop(zero, flag, s) <{_BODY}>": (UnsupportedError, "a sequence"),
 }
 
 

@@ -16,6 +16,7 @@ from stagec.frontend.tracing.emit import read_size
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType
+from stagec.ir.types import TensorType
 from stagec.onnx.importer import questions, size_arithmetic
 from stagec.onnx.importer.cases import Site, current_case
 from stagec.onnx.importer.errors import InvalidModelError
@@ -23,7 +24,7 @@ from stagec.onnx.importer.folding import MOST_ELEMENTS, ConstantFolder, traced_v
 from stagec.onnx.importer.partial_folding import partly_folded
 from stagec.onnx.importer.precision import as_outputs, rounded
 from stagec.onnx.importer.questions import demand_at_least
-from stagec.onnx.importer.schemas import Opsets, defaults_of, domain_of
+from stagec.onnx.importer.schemas import Opsets, defaults_of, domain_of, dtype_of
 from stagec.onnx.importer.state import ModelState
 from stagec.onnx.protos import node_name, text_of
 
@@ -222,6 +223,15 @@ def standard_op(node: OnnxNode, op_type: str, *inputs: Tensor | None, **attribut
     proto = onnx.helper.make_node(op_type, names, ["output"], node.name, **given)
     output: Tensor = rounded(as_outputs(node._tracer.apply(proto, list(inputs), False))[0])
     return output
+
+
+def declared_outputs(node: OnnxNode, attribute: str, count: int) -> list[TensorType]:
+    """The types that a graph declares for its last outputs, with 0 for each dynamic size."""
+    types = (entry.type.tensor_type for entry in node._attributes[attribute].g.output[-count:])
+    return [
+        TensorType(dtype_of(x.elem_type), [max(dim.dim_value, 0) for dim in x.shape.dim])
+        for x in types
+    ]
 
 
 def state_of(node: OnnxNode) -> ModelState:

@@ -57,11 +57,12 @@ def answer(tensor: Tensor, site: Site, subject: str) -> Array:
     case.can_generalize = True  # The turns of a loop may give other answers.
     elements = case.answers[site]
     reason = f"{subject} is compiled as {elements.tolist()!r:.80}"
-    _demand_none(views.reshaped(tensor, elements.shape) != emit(ops.Constant.of(elements)), reason)
+    demand_none(views.reshaped(tensor, elements.shape) != emit(ops.Constant.of(elements)), reason)
     return elements
 
 
-def _demand_none(faults: Tensor, reason: str) -> None:
+def demand_none(faults: Tensor, reason: str) -> None:
+    """Makes a run raise `ShapeError` if any of `faults` is true."""
     read_size(F.astype(F.any(faults), F.int64), reason, most=0)
 
 
@@ -88,7 +89,7 @@ def truth(
         case.ask(bool, formula, usual=usual)
     reason = f"{subject} is compiled as {usual}" + (why and f", since otherwise {why}")
     if formula is None:
-        _demand_none(condition != usual, reason)
+        demand_none(condition != usual, reason)
     else:
         demand_equal(formula, int(usual), reason)
     return usual

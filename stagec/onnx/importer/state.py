@@ -17,6 +17,7 @@ from stagec.ir.graph import Node, Value
 from stagec.onnx.importer.files import ModelSource, StoredTensor
 from stagec.onnx.importer.folding import ConstantFolder, active_scope, traced_value
 from stagec.onnx.importer.keys import RandomKeys
+from stagec.onnx.importer.packed import Packed
 from stagec.onnx.importer.precision import Unrounded
 from stagec.onnx.importer.quantized import Quantized
 from stagec.onnx.importer.schemas import local_functions
@@ -33,8 +34,8 @@ class Literal:
         self.name, self.op = name, op
 
 
-#: What a name stands for. A list is a sequence, and None an optional input that is left out.
-Entry: TypeAlias = Tensor | Literal | Unrounded[Any] | list[Tensor] | None
+#: What a name stands for. A list or a `Packed` is a sequence, and None an input that is left out.
+Entry: TypeAlias = Tensor | Literal | Unrounded[Any] | list[Tensor] | Packed | None
 
 
 class ModelState:
@@ -93,11 +94,11 @@ class ModelState:
             self._tensors[entry, scope] = traced(node.output, scope)
         return self._tensors[entry, scope]
 
-    def entry(self, result: Tensor | Unrounded[Tensor] | list[Tensor], name: str) -> Entry:
+    def entry(self, result: Tensor | Unrounded[Tensor] | list[Tensor] | Packed, name: str) -> Entry:
         """A node's output. Arithmetic on shapes and on single numbers is replaced by its result."""
         if isinstance(result, Unrounded):
             return Unrounded(self.entry(result.wide, name))
-        if isinstance(result, list):
+        if isinstance(result, list | Packed):
             return result
         value = traced_value(result)
         if isinstance(value.op, ops.Constant | ops.Weight):

@@ -21,6 +21,7 @@ from stagec.onnx.importer.cases import Undecided, current_case
 from stagec.onnx.importer.errors import InvalidModelError, naming_in_errors
 from stagec.onnx.importer.folding import traced_value
 from stagec.onnx.importer.node import OnnxNode, describe
+from stagec.onnx.importer.packed import Packed
 from stagec.onnx.importer.precision import (
     Unrounded,
     as_outputs,
@@ -131,6 +132,7 @@ class GraphTracer:
             operands = _unrounded_like(inputs, parameters)
             inner_results.extend(self._trace_function(function, attributes, operands, node.output))
             results = list(map(unrounded, inner_results))
+            _refuse_packed(results)
             for position, y in enumerate(results):
                 if isinstance(y, Tensor) and self.folder.fold(traced_value(y)) is not None:
                     folded_results[position] = traced_value(y)
@@ -138,9 +140,10 @@ class GraphTracer:
 
         name = text_of(function.name) or "function"
         try:
+            _refuse_packed(arguments)
             with self.state.keys.apart():
                 results = as_subgraph(body, name=name, key=None)(*arguments)
-        except Undecided:  # Only the entry graph can give the answer to a question.
+        except (Undecided, _NotShareable):  # Only the entry graph can answer a question.
             return self._trace_function(function, attributes, inputs, node.output)
         for position, inner in folded_results.items():
             self.folder.bind_result(traced_value(results[position]), inner)
@@ -209,6 +212,15 @@ class GraphTracer:
                 yield attribute.name, self._attributes[attribute.ref_attr_name]
 
 
+class _NotShareable(Exception):
+    """A call has to be traced in place."""
+
+
+def _refuse_packed(values: Sequence[Any]) -> None:
+    if any(isinstance(x, Packed) for x in values):
+        raise _NotShareable
+
+
 def _unrounded_like(originals: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
     """`tensors`, each marked as `Unrounded` if its counterpart in `originals` is."""
     pairs = zip(originals, tensors, strict=True)
@@ -216,10 +228,10 @@ def _unrounded_like(originals: Sequence[Any], tensors: Sequence[Any]) -> list[An
 
 
 def _as_result(result: object) -> Any:
-    """What a converter gives as a tensor, or as a list for a sequence."""
+    """What a converter gives as a tensor or a sequence."""
     if isinstance(result, Unrounded):
         return Unrounded(_as_result(result.wide))
-    if isinstance(result, list):
+    if isinstance(result, list | Packed):
         return result
     try:
         is_traced = isinstance(result, Tensor) and result._traced_value is not None

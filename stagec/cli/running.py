@@ -7,7 +7,8 @@ import io
 import statistics
 import time
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from stagec.cli import programs
 from stagec.cli.inspecting import print_facts
 from stagec.errors import InvalidValueError, OutOfMemoryError
+from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dtypes import Array
@@ -30,7 +32,7 @@ from stagec.support.formats import Format, check_input, format_by_name
 
 
 def run(options: argparse.Namespace) -> None:
-    function, names = programs.open_function(options, programs.read_weights(options))
+    function, names = _open(options)
     if options.output is not None:
         programs.check_output_is_no_input(options.output, options, function._function.origin)
         if format_by_name(options.output) not in (Format.NPY, Format.NPZ):
@@ -55,7 +57,7 @@ def bench(options: argparse.Namespace) -> None:
     if options.inputs and options.dim:
         raise InvalidValueError("the inputs give each dim its value; leave out --dim")
     started = time.perf_counter()
-    function, _ = programs.open_function(options, programs.read_weights(options), dict(options.dim))
+    function, _ = _open(options, dict(options.dim))
     opening = time.perf_counter() - started
     signature = function._program.signature
     if options.inputs:
@@ -83,6 +85,15 @@ def bench(options: argparse.Namespace) -> None:
     print_facts({**where, "calls": len(timed), **in_ms})
     if options.profile:
         print(f"\n{function.profile(**arguments)}")
+
+
+def _open(
+    options: argparse.Namespace, dim_names: Collection[str] = ()
+) -> tuple[CompiledFunction, Sequence[str] | None]:
+    weights = programs.read_weights(options)
+    if options.inputs:
+        return programs.open_function_for(options, weights, partial(_read_inputs, options.inputs))
+    return programs.open_function(options, weights, dim_names)
 
 
 def _made_up(parameters: Parameters, values: Mapping[str, int]) -> list[Array]:

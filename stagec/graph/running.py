@@ -149,7 +149,7 @@ def run(graph: ModelGraph, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Te
     program = graph._program
     with program.guard.reading("run()"), program.stream or nullcontext():
         compiled, cache = compiled_function(graph), program.kv_cache
-        others = program.optional_inputs
+        others = program.other_graphs
         if others and isinstance(inputs, Mapping) and not others.names.isdisjoint(inputs):
             return others.run(program, inputs)
         given = in_input_order(graph._store, inputs, "inputs")

@@ -147,4 +147,11 @@ def test_the_command_line_runs_any_case(text, feeds, tmp_path):
 def test_an_artifact_needs_a_usual_case(tmp_path, capsys):
     onnx.save(parsed(_SUM), path := tmp_path / "m.onnx")
     assert main(["compile", str(path)]) != 0
-    assert "axes of the ReduceSum node 'y' depends on data" in capsys.readouterr().err
+    assert "only a run tells the axes of the ReduceSum node 'y'" in capsys.readouterr().err
+
+
+@pytest.mark.sweep
+def test_a_window_of_dynamic_size(compiled):
+    model = parsed("g (float[1, 2, n] x, float[3, 2, k] w) => (float[] y) { y = Conv(x, w) }")
+    assert_agrees(model, *([sample(1, 2, n), sample(3, 2, k)] for n, k in [(9, 3), (9, 2), (5, 3)]))
+    assert len(compiled) == 3

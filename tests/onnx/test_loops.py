@@ -21,7 +21,7 @@ def _calls(*counts, rows=3):
 
 def _assert_one_program(model, *calls):
     graph = stagec.onnx.load(model)
-    graph._program.optional_inputs = None
+    graph._program.other_graphs = None
     assert_agrees(model, *calls, graph=graph)
 
 

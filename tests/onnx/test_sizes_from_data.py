@@ -50,7 +50,7 @@ def test_one_program_serves_all_values(nodes):
     text = f"g (float[n, m] x, int64[{len(values[0])}] v) => (float[] y) {_STORED} {{ {nodes} }}"
     model = parsed(text, one=np.array(1))
     graph = stagec.onnx.load(model)
-    graph._program.optional_inputs = None
+    graph._program.other_graphs = None
     assert_agrees(model, *([sample(4, 6), ints(*v)] for v in values), graph=graph)
 
 

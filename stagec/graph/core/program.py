@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from stagec.errors import InternalError
+from stagec.errors import InternalError, StagecError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tensor import Tensor, concrete
@@ -40,12 +40,16 @@ from stagec.support.process import collector_paused
 _LEAST_ALLOWANCE = 4 << 20
 
 
-class OptionalInputs(Protocol):
-    """Inputs of a loaded model that the graph holds as constants, but that a run may be given."""
+class OtherGraphs(Protocol):
+    """The graphs of a loaded model for the runs that the first one cannot serve."""
 
+    #: The inputs that the first graph holds as constants, but that a run may be given.
     names: frozenset[str]
 
-    def run(self, program: Program, inputs: Mapping[str, Any]) -> list[Any]: ...
+    def run(
+        self, program: Program, inputs: Mapping[str, Any], failure: StagecError | None = None
+    ) -> list[Any]:
+        """The outputs of a run that has one of `names`, or else has ended in `failure`."""
 
 
 class Program:
@@ -66,7 +70,7 @@ class Program:
         self.kv_cache: KVCache | None = None
         #: The inputs that a run feeds with a new seed, by name.
         self.seeds: Mapping[str, Seeds] = {}
-        self.optional_inputs: OptionalInputs | None = None
+        self.other_graphs: OtherGraphs | None = None
         #: What `finalize` has made.
         self.compiled: CompiledFunction | None = None
         #: The data of the named weights, read only when it is looked up. None until it is bound.
@@ -226,7 +230,7 @@ class Program:
         module = replace(staged._program, entry=emission.graph)
         copy = Program(module, staged._signature, *entry.names, emission.name_of)
         copy.weights, copy.stream = self.weights, self.stream
-        copy.optional_inputs, copy.guard.is_edited = self.optional_inputs, self.guard.is_edited
+        copy.other_graphs, copy.guard.is_edited = self.other_graphs, self.guard.is_edited
         copy.kv_cache = self.kv_cache and KVCache(self.kv_cache.layout)
         copy.seeds = {name: Seeds() for name in self.seeds}
         copy.open_copies(emission.graph, emission)

@@ -22,8 +22,9 @@ def naming_in_errors(subject: str) -> Iterator[None]:
     try:
         yield
     except StagecError as error:
-        error.message = f"{subject}: {error.message}"
-        error.args = (error.message,)
+        if subject not in error.message:
+            error.message = f"{subject}: {error.message}"
+            error.args = (error.message,)
         raise
     except Exception as error:
         error.add_note(f"while converting {subject}")

@@ -84,7 +84,7 @@ def load(
     graph = loader.load(case := Case())
     program = program_of(graph, "load()")
     if program.sizes() or case.can_generalize or case.stop or loader.overridable_inputs():
-        program.optional_inputs = Specializations(loader, case)
+        program.other_graphs = Specializations(loader, case)
     return graph
 
 
@@ -204,7 +204,7 @@ class Loader(NamedTuple):
 
 def _failing_outputs(outputs: Sequence[Any], reason: str) -> tuple[Tensor, ...]:
     """Stand-ins for the outputs of a model that has no graph before its first run."""
-    message = f"{reason}, so only a run of the model as it was loaded can compile it"
+    message = f"{reason}, so only the unedited graph that stagec.onnx.load gives can run this model"
     emit_all(ops.CheckSizes.of(Check(0, ">=", 1, message)))
     codes = (entry.type.tensor_type.elem_type for entry in outputs)
     return tuple([F.zeros((), dtype=dtype_of(code) if code else None) for code in codes])

@@ -103,9 +103,8 @@ class Packed:
         starts, shapes, shape = self.table[:, 0], self.table[:, 1:], self._shape_in(self.table[0])
         is_ragged = not is_new_axis and self.outline[axis] is None
         may_differ = F.arange(len(shape)) == (axis if is_ragged else -1)
-        demand_none(
-            (shapes != shapes[:1]) & ~may_differ, "the tensors of a sequence differ in shape"
-        )
+        first = views.narrowed(shapes, 0, 0, 1)
+        demand_none((shapes != first) & ~may_differ, "the tensors of a sequence differ in shape")
         outer = dims.product(shape[:axis])
         if is_ragged:
             widths = shapes[:, axis] * F.asarray(dims.product(shape[axis + 1 :]))

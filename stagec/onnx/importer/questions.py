@@ -42,7 +42,7 @@ def value_of(size: Size, subject: str) -> int:
     """The value of a size that follows from the shapes of the inputs."""
     value = current_case().ask(int, size, usual=None)
     if value is None:
-        raise Undecided(f"{subject} depends on a dynamic dim")
+        raise Undecided(f"only a run tells {subject}")
     demand_equal(size, value, f"{subject} is compiled as {value}")
     return value
 
@@ -51,7 +51,7 @@ def answer(tensor: Tensor, site: Site, subject: str) -> Array:
     """The elements of a tensor. If the case lacks them, the trace ends with this tensor."""
     case = current_case()
     if site not in case.answers:
-        error = Undecided(f"{subject} depends on data")
+        error = Undecided(f"only a run tells {subject}")
         error.question = site, emit(ops.Reshape(tensor.shape), tensor)
         raise error
     case.can_generalize = True  # The turns of a loop may give other answers.

@@ -9,11 +9,12 @@ from weakref import WeakSet
 import numpy as np
 
 from stagec.errors import InvalidTypeError, OutOfRangeError, ShapeError, StagecError
+from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
 from stagec.graph.core.program import Program
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
 from stagec.graph.model import ModelGraph
-from stagec.graph.running import check_shapes, options_of, refusing_inputs
+from stagec.graph.running import check_shapes, compiled_function, options_of, refusing_inputs
 from stagec.ir.dtypes import Array
 from stagec.ir.quantization import Quantization
 from stagec.ir.types import DeviceRef
@@ -32,6 +33,10 @@ class Target(NamedTuple):
     device: DeviceRef
     quantize: Quantization | None = None
     tf32: bool = False
+
+    def finalize(self, graph: ModelGraph) -> None:
+        graph.to(self.device)
+        graph.finalize(quantize=self.quantize, tf32=self.tf32)
 
 
 class Specializations:
@@ -63,6 +68,25 @@ class Specializations:
             return family.run(inputs, {self.first: failure} if self.first and failure else {})[1]
 
 
+def reason_for_no_graph(graph: ModelGraph) -> str | None:
+    """Why a loaded graph only stands in for those that its runs compile, if it does."""
+    others = graph._program.other_graphs
+    return others.first.stop if isinstance(others, Specializations) and others.first else None
+
+
+def compiled_for(graph: ModelGraph, inputs: Mapping[str, Any], target: Target) -> CompiledFunction:
+    """The program that serves these inputs. It uses up a loaded graph, and may take a run."""
+    others, graph._program.other_graphs = graph._program.other_graphs, None
+    if isinstance(others, Specializations):
+        family = others.family(inputs, target)
+        if others.first and others.first.stop is None:
+            family.add_usual(others.first, graph)
+        graph, _ = family.run(inputs)
+    else:
+        target.finalize(graph)
+    return compiled_function(graph)
+
+
 class Family:
     """The graphs for one set of inputs and one target.
 
@@ -83,8 +107,11 @@ class Family:
         """Compiles the graph of the usual case, if there is one."""
         graph = self._loader.load(case := Case(), self._names)
         if case.stop is None:
-            self._compile(graph)
-            self._graphs[case], self._likeliest = graph, case
+            self.add_usual(case, graph)
+
+    def add_usual(self, case: Case, graph: ModelGraph) -> None:
+        self._compile(graph)
+        self._graphs[case], self._likeliest = graph, case
 
     def run(
         self, inputs: Mapping[str, Any], failures: Mapping[Case, StagecError] = {}
@@ -172,8 +199,7 @@ class Family:
                 self._compile(graph)
 
     def _compile(self, graph: ModelGraph) -> None:
-        graph.to(self._target.device)
-        graph.finalize(quantize=self._target.quantize, tf32=self._target.tf32)
+        self._target.finalize(graph)
         self._compiled.add(graph)
 
     def _remember(self, case: Case, shapes: Shapes) -> None:

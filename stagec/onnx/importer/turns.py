@@ -15,7 +15,7 @@ from stagec.frontend.tracing.emit import emit, read_size
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.types import TensorType
+from stagec.ir.types import ShapedType, TensorType
 from stagec.onnx.importer.cases import Caution, Undecided, current_case
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.folding import active_scope
@@ -28,7 +28,7 @@ from stagec.onnx.importer.forms import (
     forms_of,
     restored,
 )
-from stagec.onnx.importer.node import OnnxNode, declared_outputs, elements_of, truth_of
+from stagec.onnx.importer.node import OnnxNode, declared_outputs, elements_of, state_of, truth_of
 
 _MOST_UNROLLED = 1000
 #: A stack of unknown length starts with room for this many rows, and then doubles.
@@ -71,7 +71,8 @@ def repeated(
             stacks = []
             break
         # Turns are taken to give the same answers, unless a run has failed with that.
-        with case.within(number if case.caution > Caution.USUAL else None):
+        site = number if case.caution > Caution.USUAL else None
+        with case.within(site), state_of(node).keys.apart(counter):
             holds, state, rows = step(counter, *state)
         unrolled.append(rows)
     else:
@@ -136,7 +137,7 @@ class _Loop:
         return common_forms(self._forms, forms_of(turn.state))
 
     def _turn(self, number: Tensor, state: Sequence[Any]) -> Turn:
-        with current_case().within(None):
+        with current_case().within(None), state_of(self._node).keys.apart(number):
             return self._step(number, *state)
 
     def run(self, holds: Tensor, state: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
@@ -165,7 +166,7 @@ class _Loop:
         return _Carry(carry.number + 1, again, carried(self._forms, state), stacks)
 
     def _stacking(
-        self, start: _Carry, rows: Sequence[TensorType], count: Size | None
+        self, start: _Carry, rows: Sequence[ShapedType], count: Size | None
     ) -> tuple[Any, list[Tensor]]:
         """Runs the turns, and stores their rows in stacks that begin with those of `start`."""
         room = _FIRST_ROOM if count is None else count
@@ -207,7 +208,7 @@ class _Loop:
         return self._stacking(second, [x.type for x in rows], count)
 
     def _skip(self, start: _Carry) -> tuple[Any, list[Tensor]]:
-        def empty(row: TensorType) -> Tensor:
+        def empty(row: ShapedType) -> Tensor:
             sizes = (0 if dims.is_late(size) else size for size in row.shape)
             return F.zeros((0, *sizes), dtype=row.dtype)
 

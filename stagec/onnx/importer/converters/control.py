@@ -13,6 +13,7 @@ from typing import Any
 from stagec import functional as F
 from stagec.errors import StagecError
 from stagec.frontend.tensor import Tensor
+from stagec.ir import dims
 from stagec.onnx.importer.cases import Undecided, current_case
 from stagec.onnx.importer.converters.common import converts
 from stagec.onnx.importer.forms import (
@@ -71,6 +72,7 @@ class _Branches:
         assert self._forms is not None
         return restored(self._forms, results)
 
+    @dims.by_form
     def _trace(self, branch: bool) -> list[list[Tensor]]:
         self.open = branch
         outputs = self._graphs[branch]()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from stagec import functional as F
-from stagec.errors import ShapeError, UnsupportedError
+from stagec.errors import ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.tensor import Tensor
@@ -19,7 +19,7 @@ from stagec.ir.ops.terms import Term
 from stagec.onnx.importer.converters.common import converts, per_channel
 from stagec.onnx.importer.converters.dequantized import conv_of
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.node import OnnxNode
+from stagec.onnx.importer.node import OnnxNode, fixed_size
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -41,8 +41,6 @@ class SlidingWindow(NamedTuple):
     @staticmethod
     def as_written(node: OnnxNode, window: Sequence[Size]) -> SlidingWindow:
         """The window of a node, with its explicit `pads`."""
-        if not all(isinstance(size, int) for size in window):
-            raise UnsupportedError("its window has a dynamic size; fix it with dims=")
         rank = len(window)
         strides, dilations = (tuple(node[name] or [1] * rank) for name in ("strides", "dilations"))
         pads = tuple(node["pads"] or [0] * 2 * rank)
@@ -50,7 +48,8 @@ class SlidingWindow(NamedTuple):
             raise InvalidModelError(f"its strides, dilations and pads must fit {rank} spatial axes")
         if min(*strides, *dilations) < 1:
             raise InvalidModelError("its strides and dilations must be positive")
-        return SlidingWindow(tuple(map(int, window)), strides, dilations, pads[:rank], pads[rank:])
+        sizes = tuple([fixed_size(node, size, "window") for size in window])
+        return SlidingWindow(sizes, strides, dilations, pads[:rank], pads[rank:])
 
     @staticmethod
     def of(node: OnnxNode, x: Tensor, window: Sequence[Size]) -> SlidingWindow:
@@ -66,6 +65,10 @@ class SlidingWindow(NamedTuple):
             for size, step, span in zip(x.shape[2:], sliding.strides, sliding.spans, strict=True)
         ]
         return sliding.padded_by(totals, is_upper=mode == "SAME_UPPER")
+
+    def fitted(self, weight: Tensor) -> Tensor:
+        """Filters, with the numbers that this window has for their dynamic sizes."""
+        return views.stretched(weight, (*weight.shape[:2], *self.window))
 
     def padded_by(self, totals: Sequence[Size], is_upper: bool) -> SlidingWindow:
         """With half of each total on each side. An odd element goes last if `is_upper`."""
@@ -121,6 +124,7 @@ def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
 @converts("Conv")
 def conv(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     sliding = SlidingWindow.of(node, x, weight.shape[2:])
+    weight = sliding.fitted(weight)
     if x.dtype.is_float and (op := sliding.convolution(node["group"])):
         return _with_bias(conv_of(node, op, x, weight), bias)
     return _with_bias(convolve_by_matmul(x, weight, sliding, node["group"]), bias)
@@ -129,7 +133,7 @@ def conv(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
 @converts("ConvTranspose")
 def conv_transpose(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     sliding = SlidingWindow.as_written(node, weight.shape[2:])
-    rank = len(sliding.window)
+    weight, rank = sliding.fitted(weight), len(sliding.window)
     extra = node["output_padding"] or [0] * rank
     if len(extra) != rank or x.ndim != rank + 2:
         raise InvalidModelError(f"its input and output_padding must fit {rank} spatial axes")

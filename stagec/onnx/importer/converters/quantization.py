@@ -154,8 +154,8 @@ def conv_integer(
         raise ShapeError(f"its input needs a single zero point, not {x_zero.type}")
     _check_factors(x, w)
     images = codes_of(node, x, x_zero)
-    filters = codes_of(node, w, w_zero, lambda zero: along_axis(zero, 0, w))
     sliding = SlidingWindow.of(node, x, w.shape[2:])
+    filters = codes_of(node, sliding.fitted(w), w_zero, lambda zero: along_axis(zero, 0, w))
     if op := sliding.convolution(node["group"]):
         return integer_conv(node, op, images, filters)
     return convolve_by_matmul(images.centered(), filters.centered(), sliding, node["group"])

@@ -10,7 +10,9 @@ To support a new op, add a function to the file of its family in `converters/`.
    converter in `registry` and calls it with a `node.OnnxNode`. An op without a converter is traced
    through the function body that `schemas` finds for it.
 
-A converter that needs a shape gets it from `folding`, which computes with `size_arithmetic`.
-`precision` decides where 16-bit floats are rounded. `specializations` loads a model again for a run
-that its graph cannot serve.
+A converter that needs a shape gets it from `folding`, which computes with `size_arithmetic`, or
+from `partial_folding` if some of it is data. What a trace must know of a run, it asks in
+`questions` of one of the `cases`, and `specializations` finds the graph of each run's case. `turns`
+traces loops, which carry their values in `forms`, and a sequence of dynamic length as `packed` has
+it. `precision` decides where 16-bit floats are rounded.
 """

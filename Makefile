@@ -66,7 +66,7 @@ test-onnx: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2 -m sweep tests/onnx
 
 # Downloads models, and compares their results with those of transformers.
-test-models: $(VENV)/.has-dev $(VENV)/.has-reference
+test-models: $(VENV)/.has-dev $(VENV)/.has-reference $(VENV)/.has-silero
 	$(BIN)/pytest -m download $(ARGS)
 
 # Embeds a corpus on a local instance of Ray.
@@ -112,6 +112,11 @@ bench-growth: $(VENV)/.has-dev
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("stagec needs Python 3.11 to 3.14: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
+
+# Only the ONNX files of this package are read, so it comes without PyTorch and torchaudio.
+$(VENV)/.has-silero: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --no-deps silero-vad==6.3
+	@touch $@
 
 # One stamp for each extra. pip writes the bytecode of what it installs, but not of this checkout.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,6 +12,7 @@ from stagec import compilation
 from stagec.compilation import CompiledFunction, StagedGraph
 from stagec.errors import InvalidValueError, UnsupportedError
 from stagec.frontend.compiled import load
+from stagec.ir.dtypes import Array
 from stagec.ir.quantization import Quantization
 from stagec.ir.types import DeviceRef
 from stagec.runtime.artifacts.container import MAGIC
@@ -57,8 +58,31 @@ def _is_onnx(path: Path) -> bool:
 def _load_onnx(path: Path, dims: Mapping[str, str] | None = None) -> ModelGraph:
     with importing:
         from stagec.onnx import load
+        from stagec.onnx.importer.specializations import reason_for_no_graph
 
-    return load(path, dims=dims)
+    graph = load(path, dims=dims)
+    if reason := reason_for_no_graph(graph):
+        raise UnsupportedError(f"{reason}, so the model can only be run on inputs")
+    return graph
+
+
+def open_function_for(
+    options: argparse.Namespace,
+    weights: Mapping[str, object] | None,
+    read_inputs: Callable[[Sequence[str]], Sequence[Array]],
+) -> tuple[CompiledFunction, Sequence[str] | None]:
+    """Like `open_function`, but an ONNX model is compiled for the case of its inputs."""
+    if is_artifact(options.file) or not _is_onnx(options.file):
+        return open_function(options, weights)
+    with importing:
+        from stagec.onnx import load
+        from stagec.onnx.importer.specializations import Target, compiled_for
+
+    graph, device = load(options.file), DeviceRef.parse(options.device or "cpu")
+    inputs = dict(zip(graph.input_names(), read_inputs(graph.input_names()), strict=True))
+    with needing_mlir():
+        function = compiled_for(graph, inputs, Target(device, _quantization(options), options.tf32))
+    return function if weights is None else function.bind(weights), graph.output_names()
 
 
 def open_uncompiled(path: Path, dim_names: Collection[str] = ()) -> Uncompiled:

@@ -23,6 +23,7 @@ from stagec.onnx.importer.converters import (
     elementwise,
     indexing,
     layout,
+    loops,
     matmul,
     norms,
     quantization,
@@ -36,6 +37,6 @@ from stagec.onnx.importer.converters import (
 from stagec.onnx.importer.converters.common import converters_in
 
 BUILT_IN = converters_in(
-    attention, control, convolution, creation, elementwise, indexing, layout, matmul, norms,
+    attention, control, convolution, creation, elementwise, indexing, layout, loops, matmul, norms,
     quantization, random, recurrent, reductions, resampling, sequences, signal,
 )  # fmt: skip

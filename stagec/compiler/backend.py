@@ -38,12 +38,13 @@ def _verify(module: Module) -> None:
 def _compile_for_cpu(module: Module, plan: Schedule, target: CpuTarget, log: StepLog) -> Executable:
     """LLVM takes about as long as the generators, so it starts on their first kernels at once."""
     may_split = "-linux" in target.triple and not log.needs_whole_results
-    ops_taken = 0
+    ops_taken = declared = 0
 
     def take_part_if_due(unit: Unit) -> None:
-        nonlocal ops_taken
+        nonlocal ops_taken, declared
         if may_split and unit.op_count >= ops_taken + _OPS_OF_A_PART:
-            part, ops_taken = parts.split_off(unit.module), unit.op_count
+            part = parts.split_off(unit.module, declared)
+            ops_taken, declared = unit.op_count, len(unit.body.operations)
             cpu.lower_to_llvm_dialect(part)
             compiled.add(cpu.translate(part))
 

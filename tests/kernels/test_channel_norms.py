@@ -166,3 +166,17 @@ def test_an_instance_norm_between_reshapes_runs_as_a_group_norm():
     assert "tensor<2x15x8xf32>" in lower_to(staged._program, "decompose")  # It is channels-last.
     expected = normalized(x, 2, weight.repeat(4), bias.repeat(4))
     assert_close(staged.compile()(x), np.maximum(expected, 0), "float32")
+
+
+def test_a_hand_written_norm_between_convolutions_is_an_instance_norm():
+    def model(x, filters):
+        y = F.conv1d(x, filters)
+        centered = y - F.mean(y, axis=-1, keepdims=True)
+        variance = F.mean(centered * centered, axis=-1, keepdims=True)
+        return F.conv1d(centered / F.sqrt(variance + 1e-5), filters)
+
+    x, filters = sample(2, 16, 40), sample(16, 16, 1)
+    staged = compilation.stage(model)(x, filters)
+    assert "stage.instance_norm" in lower_to(staged._program, "recognize")
+    expected = filters[..., 0] @ normalized(filters[..., 0] @ x, 16)
+    assert_close(staged.compile()(x, filters), expected.astype(np.float32))

@@ -7,10 +7,12 @@ wrote.
 from __future__ import annotations
 
 import math
+from functools import cache
 
 from stagec.compiler.passes.attention import attention_rule
+from stagec.compiler.passes.images import follows_convolution, leading_to_convolutions
 from stagec.compiler.passes.patterns import as_quotient, either_order, operands_of, scalar_of
-from stagec.compiler.passes.rewrite import Rewriter, rewrite
+from stagec.compiler.passes.rewrite import Rewriter, rewrite, rewrite_if_any
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
@@ -37,7 +39,24 @@ def recognize(entry: Graph) -> Graph:
     def rule(rewriter: Rewriter, node: Node) -> Term | None:
         return formula_rule(rewriter, node) or _mish_gate(rewriter, node)
 
-    return rewrite(rewrite(entry, rule), attention_rule)
+    return _with_instance_norms(rewrite(rewrite(entry, rule), attention_rule))
+
+
+def _with_instance_norms(entry: Graph) -> Graph:
+    """A layer norm of each channel's pixels is an instance norm, which keeps the channels last."""
+    leading = cache(leading_to_convolutions)
+
+    def rule(rewriter: Rewriter, node: Node) -> Term | None:
+        op = node.op
+        if not isinstance(op, ops.LayerNorm) or len(node.inputs) > 1:
+            return None
+        (x,) = node.inputs
+        if op.axis_count != len(x.shape) - 2:
+            return None
+        is_image = follows_convolution(x) or node.output in leading(rewriter.old)
+        return rewriter.term(x).apply(ops.InstanceNorm(op.eps)) if is_image else None
+
+    return rewrite_if_any(entry, ops.LayerNorm, rule)
 
 
 def formula_rule(rewriter: Rewriter, node: Node) -> Term | None:

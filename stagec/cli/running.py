@@ -7,7 +7,7 @@ import io
 import statistics
 import time
 import zipfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -32,7 +32,7 @@ from stagec.support.formats import Format, check_input, format_by_name
 
 
 def run(options: argparse.Namespace) -> None:
-    function, names = _open(options)
+    function, names, given = _open(options)
     if options.output is not None:
         programs.check_output_is_no_input(options.output, options, function._function.origin)
         if format_by_name(options.output) not in (Format.NPY, Format.NPZ):
@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> None:
                 f"the output must be a .npy or .npz file, not {str(options.output)!r}"
             )
     signature, parameters = function._program.signature, function._program.parameters
-    arrays = _on_device(_read_inputs(options.inputs, signature.paths), function.device)
+    arrays = _on_device(given, function.device)
     result = function(**signature.nest_arguments(arrays))
     leaves = map(np.asarray, leaves_of(signature.result, result))
     outputs = dict(zip(names or leaf_paths(signature.result, "result"), leaves, strict=True))
@@ -57,13 +57,13 @@ def bench(options: argparse.Namespace) -> None:
     if options.inputs and options.dim:
         raise InvalidValueError("the inputs give each dim its value; leave out --dim")
     started = time.perf_counter()
-    function, _ = _open(options, dict(options.dim))
-    opening = time.perf_counter() - started
-    signature = function._program.signature
     if options.inputs:
-        arrays = _read_inputs(options.inputs, signature.paths)
+        function, _, arrays = _open(options)
     else:
+        weights = programs.read_weights(options)
+        function, _ = programs.open_function(options, weights, dict(options.dim))
         arrays = _made_up(function._program.parameters, dict(options.dim))
+    opening, signature = time.perf_counter() - started, function._program.signature
     arguments = signature.nest_arguments(_on_device(arrays, function.device))
     seconds = []
     for _ in range(1 + options.calls):
@@ -88,12 +88,10 @@ def bench(options: argparse.Namespace) -> None:
 
 
 def _open(
-    options: argparse.Namespace, dim_names: Collection[str] = ()
-) -> tuple[CompiledFunction, Sequence[str] | None]:
+    options: argparse.Namespace,
+) -> tuple[CompiledFunction, Sequence[str] | None, Sequence[Array]]:
     weights = programs.read_weights(options)
-    if options.inputs:
-        return programs.open_function_for(options, weights, partial(_read_inputs, options.inputs))
-    return programs.open_function(options, weights, dim_names)
+    return programs.open_function_for(options, weights, partial(_read_inputs, options.inputs))
 
 
 def _made_up(parameters: Parameters, values: Mapping[str, int]) -> list[Array]:

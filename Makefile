@@ -82,7 +82,7 @@ stress: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2 tests/stress $(ARGS)
 
 # Compares stagec with its peers. For example: make bench ARGS='operators --only softmax'
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench $(VENV)/.has-silero
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Times jobs of ten times the usual size, and fails if one grows faster than it should.

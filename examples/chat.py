@@ -1,6 +1,6 @@
 """Chats with a Llama-style model, in one conversation or in several at once.
 
-The model may also be a GGUF file: its path, or `owner/model/file.gguf` on the hub.
+The model may also be a GGUF file: its path, or `owner/model/file` on the hub.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from examples import llama_model, script
 from examples.batching import Batch, Conversation, stage_batch
 from examples.chat_template import ChatTemplate, Message, Template
 from examples.decoding import Session
-from examples.hub import gguf_file, model_folder
+from examples.hub import model_file, model_folder
 from examples.llama_gguf import LlamaFile
 from examples.sampling import Sampling
 from examples.slots import CACHE_DTYPES
@@ -102,7 +102,7 @@ def parse_options() -> argparse.Namespace:
 
 def read_model(name: str) -> tuple[llama_model.Config, Mapping[str, object], Tokenizer, Template]:
     if name.lower().endswith(".gguf"):
-        file = LlamaFile(gguf_file(name))
+        file = LlamaFile(model_file(name))
         config = file.config()
         return config, file.weights(config), file.tokenizer(), file.template()
     folder = model_folder(name)

@@ -37,8 +37,8 @@ def model_folder(name_or_folder: str) -> Path:
     return folder
 
 
-def gguf_file(name_or_path: str) -> Path:
-    """A local file, or one that is named as `owner/model/file.gguf` and downloaded on first use."""
+def model_file(name_or_path: str) -> Path:
+    """A local file, or one that is named as `owner/model/file` and downloaded on first use."""
     local, parts = Path(name_or_path).expanduser(), name_or_path.split("/", 2)
     if local.parent.is_dir() or len(parts) < 3 or not parts[0]:
         return local

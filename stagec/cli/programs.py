@@ -70,11 +70,13 @@ def open_function_for(
     options: argparse.Namespace,
     weights: Mapping[str, object] | None,
     read_inputs: Callable[[Sequence[str]], Sequence[Array]],
-) -> tuple[CompiledFunction, Sequence[str] | None]:
-    """Like `open_function`, but an ONNX model is compiled for the case of its inputs."""
+) -> tuple[CompiledFunction, Sequence[str] | None, Sequence[Array]]:
+    """Like `open_function`, with the arguments too. An ONNX model is compiled for their case."""
     if is_artifact(options.file) or not _is_onnx(options.file):
-        return open_function(options, weights)
+        function, names = open_function(options, weights)
+        return function, names, read_inputs(function._program.signature.paths)
     with importing:
+        from stagec.graph.core.seeds import Seeds
         from stagec.onnx import load
         from stagec.onnx.importer.specializations import Target, compiled_for
 
@@ -82,7 +84,9 @@ def open_function_for(
     inputs = dict(zip(graph.input_names(), read_inputs(graph.input_names()), strict=True))
     with needing_mlir():
         function = compiled_for(graph, inputs, Target(device, _quantization(options), options.tf32))
-    return function if weights is None else function.bind(weights), graph.output_names()
+    seeds = function._program.signature.paths[len(inputs) :]
+    arguments = [*inputs.values(), *(Seeds().draw() for _ in seeds)]
+    return function if weights is None else function.bind(weights), graph.output_names(), arguments
 
 
 def open_uncompiled(path: Path, dim_names: Collection[str] = ()) -> Uncompiled:

@@ -175,8 +175,12 @@ def _unpadded(product: Node) -> Size:
 
 
 def _roughly(choose: Callable[[Size, Size], Size], first: Size, second: Size) -> Size:
-    """`choose(first, second)`, or just `second` where a long chain would nest it ever deeper."""
-    is_deep = any(atom.depth > 4 for size in (first, second) for atom in dims.atoms_of(size))
+    """`choose(first, second)`, or just `second` where a long chain would nest it ever deeper.
+
+    Comparing sizes that have several maxima in them takes long, too.
+    """
+    atoms = [atom for size in (first, second) for atom in dims.atoms_of(size)]
+    is_deep = any(atom.depth > 4 for atom in atoms) or sum(x.kind == "clip" for x in atoms) > 2
     return second if is_deep else choose(first, second)
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from stagec import functional as F
+from stagec.compiler.passes.images import follows_convolution
 from stagec.errors import InvalidTypeError, ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis
@@ -30,7 +31,7 @@ from stagec.onnx.importer.quantized import Codes, Quantized, rounded_to
 from stagec.onnx.importer.schemas import dtype_of
 
 #: The range of a tensor is first found for rows of at least this many elements.
-_SHORTEST_ROW = 256
+_SHORTEST_ROW = 128
 
 _Shaping: TypeAlias = Callable[[Tensor], Tensor]
 
@@ -88,6 +89,8 @@ def dequantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = N
 def _range_of(x: Tensor) -> tuple[Tensor, Tensor]:
     """The least and the greatest of `x` and 0. One kernel finds both for each row, in cache."""
     x = F.reshape(x, (1,)) if not x.ndim else x
+    if x.ndim > 2 and follows_convolution(traced_value(x)):
+        x = F.moveaxis(x, 1, -1)  # Rows must lie as the memory does.
     lengths = [dims.bounds(dims.product(x.shape[axis:]))[1] for axis in range(x.ndim)]
     first = max((axis for axis, n in enumerate(lengths) if n >= _SHORTEST_ROW), default=0)
     axes = tuple(range(first, x.ndim))

@@ -7,23 +7,21 @@ to the ordinary tiles.
 
 from __future__ import annotations
 
-import math
 from functools import partial
 
 from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu.kernel import Kernel
+from stagec.compiler.codegen.cpu.line_fit import fit_line, nearest_code
 from stagec.compiler.codegen.cpu.operands import Operand
 from stagec.compiler.codegen.cpu.rows import Matrix
 from stagec.compiler.codegen.cpu.tiles import BlockProduct, Tiling
-from stagec.compiler.codegen.math.conversions import round_to
-from stagec.compiler.codegen.math.floats import is_finite, nearest
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
-from stagec.ir.ops.int4 import NIBBLES, TOP_CODE, TRIALS
+from stagec.ir.ops.int4 import NIBBLES, TOP_CODE
 
 _MOST_DIRECT_ROWS = 3
 _PREFETCH_WORDS = 1024
@@ -166,12 +164,6 @@ def emit_quantize_int4(kernel: Kernel, node: Node) -> None:
         b.call_routine(name, encode, scratch, kernel.value(rows.length), words)
 
 
-def _code(position: Val) -> Val:
-    """The code that is nearest to `position`; 0 for NaN."""
-    positive = (position > 0).select(position, 0)
-    return nearest((positive < TOP_CODE).select(positive, TOP_CODE))
-
-
 def _encode(size: int, lanes: int, b: Builder, group: Ptr, count: Val, words: Ptr) -> None:
     """Turns `group`, which is `[8, size, lanes]`, into words. Only `count` of its rows are real."""
     end = count * lanes
@@ -182,50 +174,6 @@ def _encode(size: int, lanes: int, b: Builder, group: Ptr, count: Val, words: Pt
         both = scale.bitcast(DType.uint32) | (offset.bitcast(DType.uint32) >> 16)
         (words + (nibble + size) * lanes).store(both.bitcast(DType.int32))
         with b.loop(0, end, lanes) as i:
-            code = _code(((weights + i).load(lanes) - offset) / scale).to(DType.int32)
+            code = nearest_code(((weights + i).load(lanes) - offset) / scale).to(DType.int32)
             word, shift = words + i, (nibble * 4).to(DType.int32)
             word.store(word.load(lanes) | (code << shift))
-
-
-def fit_line(b: Builder, weights: Ptr, count: Val, size: int, lanes: int) -> tuple[Val, Val]:
-    """The scale and the offset. The fit is to weights mapped to [0, 1], so nothing overflows."""
-    end, units = count * lanes, b.stack(DType.float32, size * lanes)
-
-    def extend(i: Val, bounds: list[Val]) -> list[Val]:
-        weight = (weights + i).load(lanes)
-        return [bounds[0].minimum(weight), bounds[1].maximum(weight)]
-
-    low, high = b.fold(0, end, [weights.load(lanes)] * 2, extend, lanes)
-    span = high - low
-    with b.loop(0, end, lanes) as i:
-        (units + i).store((span > 0).select(((weights + i).load(lanes) - low) / span, 0))
-    slope, intercept = _best_line(b, units, count, lanes)
-    scale = is_finite(span).select(slope * span, math.nan)
-    return round_to(scale, DType.bfloat16), round_to(low + intercept * span, DType.bfloat16)
-
-
-def _best_line(b: Builder, units: Ptr, count: Val, lanes: int) -> list[Val]:
-    """Fits `units` to each trial's codes by least squares. Gives the best slope and offset."""
-    zero = b.constant(0, DType.float32, lanes)
-    share = 1 / count.to(DType.float32)
-    table = b.stack(DType.float32, 2 * len(TRIALS))
-    table.store(b.vector([number for trial in TRIALS for number in trial], DType.float32))
-
-    def try_one(trial: Val, best: list[Val]) -> list[Val]:
-        steps, middle = table[trial * 2], table[trial * 2 + 1]
-
-        def add(i: Val, sums: list[Val]) -> list[Val]:
-            unit = (units + i).load(lanes) - 0.5  # Centered terms cancel less in the sums.
-            code = _code(b.fma(unit, steps, middle)) - TOP_CODE / 2
-            terms = unit, code, code * code, code * unit
-            return [total + term for total, term in zip(sums, terms, strict=True)]
-
-        total, codes, squares, products = b.fold(0, count * lanes, [zero] * 4, add, lanes)
-        covariance = products - codes * total * share
-        slope = covariance / (squares - codes * codes * share)
-        intercept = (total - slope * codes) * share + 0.5 - slope * (TOP_CODE / 2)
-        explained = slope * covariance
-        is_better, found = explained > best[0], (explained, slope, intercept)
-        return [is_better.select(new, old) for new, old in zip(found, best, strict=True)]
-
-    return b.fold(0, len(TRIALS), [zero] * 3, try_one)[1:]

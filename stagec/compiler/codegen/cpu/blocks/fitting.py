@@ -13,8 +13,8 @@ from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu.blocks.layout import SCALE, Group
-from stagec.compiler.codegen.cpu.int4 import fit_line
 from stagec.compiler.codegen.cpu.kernel import Kernel
+from stagec.compiler.codegen.cpu.line_fit import fit_line
 from stagec.compiler.codegen.cpu.operands import Operand
 from stagec.compiler.codegen.math.conversions import round_to, to_storage
 from stagec.compiler.codegen.math.floats import nearest

@@ -12,12 +12,14 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from stagec.compiler.codegen.cpu import dots as generator
 from stagec.compiler.passes import dots as choice
 from stagec.runtime import target as targets
 from stagec.runtime.cpu import machine_code
 from stagec.support import config
+from stagec.support.llvm import llvm
 from tests.kernels import emulated_dots
 
 FEATURES = "+amx-tile,+amx-int8,+amx-bf16"
@@ -153,8 +155,11 @@ def with_amx():
     host = targets.detected_target()
     unit = Unit("amx-tile" not in targets.enabled_features(host.features))
     if not unit.is_emulated:
-        yield unit
+        with mock.patch.object(config, "get_cpu_level", lambda: None):
+            yield unit
         return
+    if llvm.get_host_cpu_features().get("amx-tile"):
+        pytest.skip("the system withholds this CPU's AMX, so only some instructions would trap")
     features = [name for name in host.features.split(",") if name and "amx" not in name]
     target = replace(host, features=",".join([*features, FEATURES])).with_vectors_of("avx512")
     handler, before = _Handler(unit.trap), _Action()

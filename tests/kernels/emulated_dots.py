@@ -11,6 +11,8 @@ from stagec.compiler.passes import dots as choice
 from stagec.ir.dtypes import DType
 from stagec.ir.ops.dots import DOTS
 
+_LEAST_NORMAL = 2.0**-126
+
 
 def _terms(words, dtype):
     """The numbers in each word, widened, from the lowest bits up."""
@@ -19,8 +21,16 @@ def _terms(words, dtype):
     return [(words >> shift).to(dtype).to(DType.int32) for shift in range(0, 32, dtype.bits)]
 
 
+def _flushed(x):
+    return (abs(x) < _LEAST_NORMAL).select(x * 0, x)
+
+
 def add_products(instruction, left, right, sums):
     dot = DOTS[instruction]
+    if instruction == "vdpbf16ps":  # It begins with the upper terms, and knows no subnormals.
+        for x, y in zip(_terms(left, dot.left)[::-1], _terms(right, dot.right)[::-1], strict=True):
+            sums = _flushed(_flushed(sums) + _flushed(x) * _flushed(y))
+        return sums
     right_dtype = DType.int16 if instruction == "pmaddwd" else dot.right
     for x, y in zip(_terms(left, dot.left), _terms(right, right_dtype), strict=True):
         sums = sums + x * y

@@ -1,8 +1,9 @@
 """Decodes many conversations in one batch, which they join and leave between steps.
 
 One program serves every call: it reads a prompt as a batch of one, and then takes a token of each
-conversation that is replying. A conversation gets the same tokens as it would alone. Only int4
-weights with float activations can turn a near tie, as few rows are summed in another order there.
+conversation that is replying. A conversation gets the same tokens as it would alone. Only a near
+tie can turn, where few rows are summed in another order than many: with int4 or GGUF weights and
+float activations, and with bfloat16 on AMX.
 """
 
 from __future__ import annotations

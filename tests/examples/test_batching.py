@@ -95,6 +95,15 @@ def test_a_narrow_cache_gives_nearly_the_likeliest_tokens(dtype, composed):
         assert (logits.max(1) - logits[range(12), tokens]).max() < 0.03 * logits.std()
 
 
+@pytest.mark.sweep
+def test_logits_that_are_not_finite_disturb_no_other_row():
+    batch = Dim("batch")
+    run = compilation.compile(sample)(TensorType("float32", [batch, 3]), Draws.types(batch, 3))
+    logits = np.float32([[np.nan, 1, 2], [0, np.inf, 1], [-np.inf] * 3, [0, 0, 99]])
+    _, infinite, _, ordinary = run(logits, Draws.of([Sampling(1)] * 4, range(4), 3)).to_numpy()
+    assert (infinite, ordinary) == (1, 2)
+
+
 def test_tokens_are_drawn_with_their_probabilities():
     batch, count = Dim("batch"), 1000
     run = compilation.compile(sample)(TensorType("float32", [batch, 5]), Draws.types(batch, 5))

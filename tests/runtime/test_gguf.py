@@ -61,6 +61,7 @@ def test_a_quantized_tensor_acts_as_its_numbers(path):
     for use in (np.asarray, lambda x: 2 * x.T, lambda x: x[3:, 5], lambda x: x[[4, 1]], np.sum):
         np.testing.assert_array_equal(np.asarray(use(w)), use(numbers), strict=True)
     np.testing.assert_array_equal(F.asarray(w).to_numpy(), numbers)
+    assert w.copy(order="K").block_format == "Q4_0"
     assert w[::2].block_format == pickle.loads(pickle.dumps(w)).block_format == "Q4_0"
     with pytest.raises(ValueError, match="read-only"):
         w += 1

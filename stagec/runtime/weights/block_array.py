@@ -47,7 +47,8 @@ class BlockArray(NDArrayOperatorsMixin):
         """The bytes of its blocks."""
         return self.blocks.nbytes
 
-    def copy(self) -> BlockArray:
+    def copy(self, order: str = "C") -> BlockArray:
+        """It takes NumPy's `order`, but the blocks of a row always lie together."""
         return BlockArray(self.block_format, self.blocks.copy(), self.shape[-1])
 
     def __len__(self) -> int:

@@ -127,6 +127,25 @@ def test_rows_may_be_moved_joined_and_batched():
     assert stored_bytes(narrow) < stored_bytes(wide) / 5
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("quantize", [None, pytest.param(ROUNDED, marks=_SWEEP)])
+def test_an_index_or_a_scan_chooses_from_a_stack_that_stays_narrow(quantize):
+    def model(x, expert):
+        experts, layers = weight("experts", 3, 32, 64), weight("layers", 2, 64, 64)
+        return x @ experts[expert].T, F.scan(lambda x, w: (x @ w.T, ()), x, layers)[0]
+
+    experts, layers = in_blocks("Q4_0", 3, 32, 64), in_blocks("Q8_0", 2, 64, 64)
+    weights, x = {"experts": experts, "layers": layers}, normal(5, 64)
+    run = Compiled(model, x.shape, TensorType("int64", []), weights=weights, quantize=quantize)
+    chosen, scanned = run(x, np.array(-2))
+    tolerance = 2e-2 if quantize else 2e-6
+    assert_close(chosen, x.astype(np.float64) @ experts[1].T, tolerance)
+    assert_close(scanned, x.astype(np.float64) @ layers[0].T @ layers[1].T, tolerance)
+    assert stored_bytes(run) <= 1.01 * (experts.nbytes + layers.nbytes)
+    with pytest.raises(IndexError, match="3"):
+        run(x, np.array(3))
+
+
 @_SWEEP
 def test_any_other_use_reads_the_exact_numbers():
     def model(x):

@@ -75,7 +75,7 @@ def prepared(function, x, format):
         compilation.stage(function)(x)._program,
         evenly(format, activations=True),
     )
-    entry = prepare_weights(decompose(module.entry), named_target("x86-64-v3"), request)
+    entry = prepare_weights(decompose(module.entry), named_target("x86-64-v3"), request, {})
     return replace(module, entry=entry, quantization=request)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from stagec.compiler import STEP_NAMES
 from stagec.compiler.passes.bfloat16 import round_operands
-from stagec.compiler.passes.blocks import keep_block_weights
 from stagec.compiler.passes.channel_norms import expand_channel_norms
 from stagec.compiler.passes.checks import insert_index_checks, place_size_checks
 from stagec.compiler.passes.contracts import check_input
@@ -97,8 +96,7 @@ def _schedule(module: Module, target: Target, log: StepLog) -> Schedule:
     graph = insert_index_checks(graph)
     log.done("decompose", graph)
 
-    graph = keep_block_weights(graph, dict(module.block_weights), target, module.quantization)
-    graph = prepare_weights(graph, target, module.quantization)
+    graph = prepare_weights(graph, target, module.quantization, dict(module.block_weights))
     log.done("prepare", graph)
 
     graph = fuse(graph, target)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 
 from stagec.compiler.passes.bfloat16 import stored_for_tiles
-from stagec.compiler.passes.blocks import is_lookup
+from stagec.compiler.passes.blocks import is_lookup, keep_block_weights
 from stagec.compiler.passes.dots import by_dot_products
 from stagec.compiler.passes.mixing_bits import choose_mix
 from stagec.compiler.passes.packing import Asserted, known_at_binding, packed_matmul
@@ -32,12 +32,16 @@ from stagec.runtime.target import CpuTarget, Target
 
 
 def prepare_weights(
-    entry: Graph, target: Target, quantization: Quantization | None = None
+    entry: Graph, target: Target, quantization: Quantization | None, formats: Mapping[str, str]
 ) -> Graph:
-    """Packs each weight on the right of a matmul, and wraps all work on weights in `Prepare`."""
+    """Packs each weight on the right of a matmul, and wraps all work on weights in `Prepare`.
+
+    `formats` has the block format of each weight that is given in one.
+    """
     quantized: set[Value] = set()
     if isinstance(target, CpuTarget):
         entry = multiply_whole_stacks(entry)
+    entry = keep_block_weights(entry, formats, target, quantization)
     if quantization is not None:
         entry, quantized, _ = find_quantized(entry, quantization)
     entry = _hoist(condense_checks(_pack(entry, target, quantization, quantized)))

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.download
 
 
 @pytest.mark.parametrize(
-    "name", ["deberta-v2", "dinov2", "dpt", "encodec", "longformer", "mamba", "swin", "t5", "wavlm"]
+    "name", ["deberta-v2", "dinov2", "dpt", "encodec", "longformer", "rwkv", "swin", "t5", "wavlm"]
 )
 def test_a_file_of_the_torchscript_exporter_matches(name):
     assert outcome(name, "torchscript") == MATCHES

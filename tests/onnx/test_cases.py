@@ -155,3 +155,12 @@ def test_a_window_of_dynamic_size(compiled):
     model = parsed("g (float[1, 2, n] x, float[3, 2, k] w) => (float[] y) { y = Conv(x, w) }")
     assert_agrees(model, *([sample(1, 2, n), sample(3, 2, k)] for n, k in [(9, 3), (9, 2), (5, 3)]))
     assert len(compiled) == 3
+
+
+@pytest.mark.sweep
+def test_a_dynamic_size_in_a_shape_may_be_zero_or_minus_one():
+    text = """g (float[n, m] x, float[k] z) => (float[] y) <int64[1] two = {2}> {
+        k = Shape(z)  first = Sub(k, two)  m = Shape<start = 1>(x)
+        shape = Concat<axis = 0>(first, m)  y = Reshape(x, shape) }"""
+    sizes = [(3, 4, 5), (3, 4, 2), (3, 4, 1)]
+    assert_agrees(parsed(text), *([sample(n, m), sample(k)] for n, m, k in sizes))

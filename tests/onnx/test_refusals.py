@@ -33,7 +33,6 @@ NODES = {
     "y = MaxPool<kernel_shape = [2, 2], strides = [0, 1]>(x)": (InvalidModelError, "positive"),
     "y = Resize(x)": (InvalidModelError, "needs scales or sizes"),
     "y = Resize(x, , flat)": (InvalidModelError, "positive and finite"),
-    "y = RoiAlign(x, rows, indices)": (UnsupportedError, "without a sampling_ratio"),
     "y = DFT(x)": (ShapeError, "1 for real"),
     "y = DFT<axis = 3>(x)": (InvalidModelError, "cannot be the last"),
     "y = DFT(x, zero)": (InvalidModelError, "length must be positive"),

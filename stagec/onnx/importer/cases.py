@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
-from stagec.errors import ShapeError, UnsupportedError
+from stagec.errors import InvalidValueError, OutOfRangeError, ShapeError, UnsupportedError
 from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dims import Size
@@ -27,6 +27,8 @@ T = TypeVar("T")
 Site: TypeAlias = tuple[Hashable, ...]
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
+#: The errors of a trace or a run that may come from a wrong assumption.
+MISFITS = (InvalidValueError, OutOfRangeError)
 #: Each reversed guess costs a trace.
 _MOST_REVERSALS = 8
 

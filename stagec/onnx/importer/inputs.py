@@ -14,14 +14,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stagec.compiler.passes.checks import place_size_checks
-from stagec.compiler.passes.rewrite import Rewriter, rewrite
+from stagec.compiler.passes.rewrite import Replacement, Rewriter, rewrite
 from stagec.errors import InvalidArgumentError, ShapeError, UnsupportedError
 from stagec.graph.core.names import free_name
 from stagec.graph.edits.bodies import substituted, with_sizes
 from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.graph import Graph, Node
-from stagec.ir.ops.terms import Term
 from stagec.ir.types import ShapedType, SizeLike, TensorType, as_shape, as_size
 from stagec.onnx.importer.cases import current_case, is_one
 from stagec.onnx.importer.errors import InvalidModelError, naming_in_errors
@@ -235,7 +234,7 @@ def with_fewer_dims(entry: Graph, sizes: Mapping[str, Size]) -> Graph | None:
         return None
     if _count_fixed_sizes(copy) != _count_fixed_sizes(entry):
         return None
-    return rewrite(copy, _drop_idle_view, folds=False, shares=False)
+    return rewrite(copy, _drop_idle_node, folds=False, shares=False)
 
 
 def _count_fixed_sizes(graph: Graph) -> int:
@@ -243,8 +242,10 @@ def _count_fixed_sizes(graph: Graph) -> int:
     return sum(isinstance(size, int) for shape in shapes for size in shape)
 
 
-def _drop_idle_view(rewriter: Rewriter, node: Node) -> Term | None:
-    """Drops a view that only turned one of the dims into another."""
+def _drop_idle_node(rewriter: Rewriter, node: Node) -> Replacement:
+    """Drops a view that only turned one of the dims into another, or a check that they agree."""
+    if isinstance(node.op, ops.CheckSizes) and dims.always_equal(node.op.left, node.op.right):
+        return ()
     if isinstance(node.op, ops.Broadcast | ops.Reshape) and node.inputs[0].type == node.output.type:
         return rewriter.term(node.inputs[0])
     return None

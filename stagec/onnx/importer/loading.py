@@ -11,7 +11,7 @@ import numpy as np
 
 from stagec import functional as F
 from stagec.compiler.passes.rewrite import simplify
-from stagec.errors import InvalidArgumentError, InvalidTypeError, StagecError, UnsupportedError
+from stagec.errors import InvalidArgumentError, InvalidTypeError, UnsupportedError
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit_all
@@ -27,7 +27,7 @@ from stagec.ir.dims import by_form
 from stagec.ir.graph import Module
 from stagec.ir.rules import Check
 from stagec.ir.types import ShapedType, SizeLike
-from stagec.onnx.importer.cases import Case, Caution, Undecided, current_case
+from stagec.onnx.importer.cases import MISFITS, Case, Caution, Undecided, current_case
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.files import ModelSource
 from stagec.onnx.importer.folding import active_scope
@@ -70,8 +70,8 @@ def load(
 
     Raises `InvalidModelError` for a damaged model, and `InvalidArgumentError` for a name that the
     model does not have. One `UnsupportedError` lists all the ops that have no converter, or that
-    are in a form older than opset 7. That error is also raised for strings, 4-bit and 8-bit floats,
-    and for a sequence as an input or an output.
+    are in a form older than opset 7. That error is also raised for strings, and for sequences
+    and 4-bit or 8-bit floats as inputs or outputs.
     """
     for role, given in (("dims", dims), ("shapes", shapes), ("values", values)):
         if not isinstance(given, Mapping | None):
@@ -153,13 +153,13 @@ class Loader(NamedTuple):
         while True:
             try:
                 return self._trace_unified(inputs, fixed)
-            except StagecError as error:
-                if case.stop is not None or not (isinstance(error, Undecided) or case.guesses):
+            except (Undecided, *MISFITS) as error:
+                is_guess = not isinstance(error, Undecided)
+                if is_guess and case.reverse_guess():
+                    continue
+                if case.shapes is not None or (is_guess and not case.guesses):
                     raise
-                if isinstance(error, Undecided) or not case.reverse_guess():
-                    if case.shapes is not None:
-                        raise
-                    case.stop = error.message
+                case.stop = error.message
 
     def _trace_unified(
         self, inputs: InputTypes, fixed: Mapping[str, Literal]

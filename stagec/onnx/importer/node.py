@@ -225,6 +225,12 @@ def standard_op(node: OnnxNode, op_type: str, *inputs: Tensor | None, **attribut
     return output
 
 
+def declared_rank(node: OnnxNode, attribute: str, position: int) -> int:
+    """The rank that a graph declares for one of its inputs, or 0."""
+    inputs = node._attributes[attribute].g.input
+    return len(inputs[position].type.tensor_type.shape.dim) if position < len(inputs) else 0
+
+
 def declared_outputs(node: OnnxNode, attribute: str, count: int) -> list[TensorType]:
     """The types that a graph declares for its last outputs, with 0 for each dynamic size."""
     types = (entry.type.tensor_type for entry in node._attributes[attribute].g.output[-count:])

@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from stagec.errors import InvalidTypeError, OutOfRangeError, ShapeError, StagecError
+from stagec.errors import InvalidTypeError, OutOfRangeError, ShapeError, StagecError, UnsupportedError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
 from stagec.graph.core.program import Program
@@ -18,7 +18,7 @@ from stagec.graph.running import check_shapes, compiled_function, options_of, re
 from stagec.ir.dtypes import Array
 from stagec.ir.quantization import Quantization
 from stagec.ir.types import DeviceRef
-from stagec.onnx.importer.cases import Case, Caution, Shapes, Site
+from stagec.onnx.importer.cases import MISFITS, Case, Caution, Shapes, Site
 from stagec.support.process import lock_freed_by_fork
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ class Family:
                     return case, failures[case]
                 self._compile_for(graph, inputs)
                 outputs = graph.run(inputs)
-            except StagecError as error:
+            except (UnsupportedError, *MISFITS) as error:
                 if isinstance(error, InvalidTypeError):
                     raise
                 return case, failures.setdefault(case, error)

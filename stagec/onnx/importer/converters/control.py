@@ -14,7 +14,7 @@ from stagec import functional as F
 from stagec.errors import StagecError
 from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
-from stagec.onnx.importer.cases import Undecided, current_case
+from stagec.onnx.importer.cases import MISFITS, Undecided, current_case
 from stagec.onnx.importer.converters.common import converts
 from stagec.onnx.importer.forms import (
     Form,
@@ -32,6 +32,7 @@ _ROLE = "condition"
 @converts("If")
 def if_(node: OnnxNode, condition: Tensor) -> Any:
     first, second = node["then_branch"], node["else_branch"]
+    condition = F.reshape(condition, ())
     if (known := node.known(condition)) is not None:
         return first() if known.item() else second()
     guesses, branches = len(current_case().guesses), _Branches(first, second)
@@ -45,7 +46,8 @@ def if_(node: OnnxNode, condition: Tensor) -> Any:
         holds = truth_of(node, condition, _ROLE, may_guess=False)
     except StagecError as error:
         # A branch may be valid only for the runs that take it. Then only those runs fail.
-        if branches.open is None or current_case().reversible_guesses(guesses):
+        may_be_guess = isinstance(error, MISFITS) and current_case().reversible_guesses(guesses)
+        if branches.open is None or may_be_guess:
             raise
         holds = truth_of(node, condition, _ROLE, not branches.open, why=error.message)
     return first() if holds else second()

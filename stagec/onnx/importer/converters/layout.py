@@ -34,13 +34,9 @@ from stagec.onnx.importer.questions import demand_equal
 def reshape(node: OnnxNode, x: Tensor, shape: Tensor) -> Tensor:
     sizes = [_with_special_values(node, size) for size in elements_of(node, shape, "shape")]
     if not node["allowzero"]:
-        for axis, (size, old) in enumerate(zip(sizes, x.shape, strict=False)):
-            if isinstance(size, Tensor):
-                sizes[axis] = F.where(size == 0, F.asarray(old), size)
-            elif size == 0 or (size != old and _is_zero(size)):
-                sizes[axis] = old
         if any(isinstance(size, int) and size == 0 for size in sizes[x.ndim :]):
             raise ShapeError(f"its shape has a 0 beyond the axes of {x.type}")
+        sizes[: x.ndim] = map(_copying_zero, sizes, x.shape)
     return F.reshape(x, sizes)
 
 
@@ -54,13 +50,20 @@ def _with_special_values(node: OnnxNode, size: Size | Tensor) -> Size | Tensor:
     return fixed_size(node, size, "shape") if is_negative else size
 
 
-def _is_zero(size: Size) -> bool:
-    """Whether a formula is 0 in the current case."""
-    if dims.bounds(size)[0] > 0 or isinstance(size, int) or dims.is_late(size):
-        return False
-    if is_zero := current_case().ask(operator.eq, size, 0, usual=False):
+def _copying_zero(size: Size | Tensor, old: Size) -> Size | Tensor:
+    """`old` where `size` is 0. A formula is usually taken as it is, so that empty tensors pass."""
+    if isinstance(size, Tensor):
+        return F.where(size == 0, F.asarray(old), size)
+    if isinstance(size, int) or size == old or dims.is_late(size, old):
+        return old if size == 0 else size
+    if current_case().ask(_hides_size, size, old, usual=False):
         demand_equal(size, 0, "a Reshape is compiled for a size of 0")
-    return bool(is_zero)
+        return old
+    return size
+
+
+def _hides_size(size: int, old: int) -> bool:
+    return size == 0 and old != 0
 
 
 @converts("Flatten")

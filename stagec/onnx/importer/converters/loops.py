@@ -10,7 +10,7 @@ from stagec.frontend.tensor import Tensor
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.onnx.importer.converters.common import converts
-from stagec.onnx.importer.node import OnnxNode
+from stagec.onnx.importer.node import OnnxNode, declared_rank
 from stagec.onnx.importer.turns import Turn, repeated
 
 
@@ -22,10 +22,12 @@ def _true() -> Tensor:
 def loop(node: OnnxNode, trips: Tensor | None, condition: Tensor | None = None, *state: Any) -> Any:
     """As in ONNX Runtime, the body's condition ends it even if it is given no first one."""
     holds, carried = _true() if condition is None else condition, len(state)
+    shapes = [(1,) * declared_rank(node, "body", position) for position in (0, 1)]
 
     def step(number: Tensor, *state: Any) -> Turn:
         """The body runs only while the condition is true."""
-        again, *outputs = node["body"](number, F.ones_like(holds), *state)
+        given = F.reshape(number, shapes[0]), F.reshape(_true(), shapes[1])
+        again, *outputs = node["body"](*given, *state)
         return Turn(F.reshape(again, ()), outputs[:carried], outputs[carried : node.output_count])
 
     limit = None if trips is None else F.reshape(trips, ())

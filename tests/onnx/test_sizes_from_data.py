@@ -75,3 +75,35 @@ def test_any_arithmetic_on_sizes():
         ratio = Div(f, root)  scaled = Mul(ratio, k)  r = Round(scaled)  end = Cast<to = 7>(r)
         part = Slice(x, end, side) }"""
     assert_agrees(parsed(text), [sample(9)], [sample(49)], [sample(1)])
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        'mode = "linear"',
+        pytest.param('mode = "nearest"', marks=pytest.mark.sweep),
+        pytest.param('mode = "cubic", antialias = 1', marks=pytest.mark.sweep),
+    ],
+)
+def test_the_scales_of_a_resize(attributes):
+    text = (
+        f"g (float[n, 2, h, w] x, float[4] s) => (float[] y) {{ y = Resize<{attributes}>(x, , s) }}"
+    )
+    graph = stagec.onnx.load(parsed(text))
+    graph._program.other_graphs = None
+    scales = [1, 1, 1.3, 2], [1, 1, 0.6, 0.35], [1, 1, 1, 1]
+    assert_agrees(parsed(text), *([sample(1, 2, 7, 9), np.float32(s)] for s in scales), graph=graph)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("attributes", "sizes"),
+    [
+        ('axes = [2, 3], keep_aspect_ratio_policy = "not_larger"', [[5, 5], [20, 11]]),
+        ('mode = "nearest"', [[1, 2, 3, 12], [2, 3, 7, 4]]),
+    ],
+)
+def test_the_sizes_of_a_resize(attributes, sizes):
+    text = f"""g (float[n, 2, h, w] x, int64[{len(sizes[0])}] s) => (float[] y) {{
+        y = Resize<{attributes}>(x, , , s) }}"""
+    assert_agrees(parsed(text), *([sample(1, 2, 7, 9), ints(*s)] for s in sizes))

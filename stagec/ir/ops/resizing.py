@@ -5,7 +5,7 @@ from __future__ import annotations
 from stagec.ir.indices import replace_axis
 from stagec.ir.op import Batching
 from stagec.ir.ops.mixing import resampled
-from stagec.ir.ops.samplers import CroppingSampler, Resampling, ResizedAxis, Sampler
+from stagec.ir.ops.samplers import CroppingSampler, Resampling, ResizedAxis, Sampler, ScalingSampler
 from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules, float_dtype
 from stagec.ir.types import TensorType
@@ -51,6 +51,24 @@ class Resize(Resampling):
         for axis in axes:
             y = _repeated(y, axis.number, self.repeats(axis) or 1)
         return y
+
+
+class ResizeBy(Resampling):
+    """A `Resize` whose scales are the operand `factors`, which has one for each of `axes`.
+
+    Each of `sizes` is the old size times its factor, rounded down or to the nearest.
+    """
+
+    mnemonic = "resize_by"
+
+    def infer(self, rules: Rules, x: TensorType, factors: TensorType) -> TensorType:
+        float_dtype(factors)
+        rules.same_shape(factors.shape, (len(self.axes),), "the factors do not fit the axes")
+        return self.resized_type(x)
+
+    def decompose(self, x: Term, factors: Term) -> Term:
+        axes = self.resized_axes(x.shape)
+        return resampled(x, [ScalingSampler(self, x, axis, factors).taps() for axis in axes])
 
 
 class CropAndResize(Resampling):

@@ -258,6 +258,27 @@ class Sampler:
         return Taps(self.axis, indices, weights and weights.apply(Stored()))
 
 
+class ScalingSampler(Sampler):
+    """Samples an axis by its entry of `factors`."""
+
+    def __init__(self, op: Resampling, x: Term, axis: ResizedAxis, factors: Term) -> None:
+        super().__init__(op, x, axis)
+        self.factor = tap_of(factors, op.axes.index(axis.number)).cast(self.dtype)
+
+    def _scale(self) -> Term:
+        return self.factor
+
+    def _step(self) -> Term:
+        return 1 / self.factor
+
+    def _widened(self, radius: int) -> Size:
+        """The factor is at least the ratio of the sizes, unless the new one was rounded up."""
+        _, old, new, _ = self.axis
+        return dims.maximum(
+            dims.ceil_divide(2 * radius * old, dims.maximum(2 * new - 1, 1)), radius
+        )
+
+
 class CroppingSampler(Sampler):
     """Samples the stretch of an axis that a column of `region` marks."""
 

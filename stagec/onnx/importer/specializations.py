@@ -8,7 +8,13 @@ from weakref import WeakSet
 
 import numpy as np
 
-from stagec.errors import InvalidTypeError, OutOfRangeError, ShapeError, StagecError, UnsupportedError
+from stagec.errors import (
+    InvalidTypeError,
+    OutOfRangeError,
+    ShapeError,
+    StagecError,
+    UnsupportedError,
+)
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
 from stagec.graph.core.program import Program

@@ -50,9 +50,10 @@ def test_threads_compile_a_case_once(compiled):
     "nodes",
     [
         "s = Shape(b)  y = Expand(a, s)",
-        pytest.param('y = Einsum<equation = "...i,...i->...">(a, b)', marks=pytest.mark.sweep),
+        'y = Einsum<equation = "...i,...i->...">(a, b)',
     ],
 )
+@pytest.mark.sweep
 def test_either_operand_may_stretch(nodes):
     model = parsed(f"g (float[n, 2] a, float[m, 2] b) => (float[] y) {{ {nodes} }}")
     assert_agrees(model, *([sample(n, 2), sample(m, 2)] for n, m in [(1, 3), (3, 1), (2, 2)]))
@@ -68,18 +69,21 @@ def test_a_size_from_data_broadcasts(compiled):
     assert len(compiled) == 2
 
 
+@pytest.mark.sweep
 def test_a_squeeze_of_dynamic_axes(compiled):
     model = parsed("g (float[n, 1] x) => (float[] y) { y = Squeeze(x) }")
     assert_agrees(model, *([sample(n, 1)] for n in (3, 1, 0, 1)))
     assert len(compiled) == 2
 
 
+@pytest.mark.sweep
 def test_an_input_without_a_rank(compiled):
     model = parsed("g (float[] x) => (float[] y) { y = Transpose(x) }")
     assert_agrees(model, [sample(2, 3)], [sample(4)], [sample(5, 1)])
     assert len(compiled) == 3
 
 
+@pytest.mark.sweep
 def test_an_axis_that_is_computed_from_data():
     text = """g (float[n, m] x) => (float[] y) {
         top = ArgMax<axis = 1, keepdims = 0>(x)  axis = ReduceMin(top)  y = my.Total(x, axis) }"""
@@ -109,6 +113,7 @@ def test_branches_of_two_shapes_are_one_program(compiled):
     assert len(compiled) == 1
 
 
+@pytest.mark.sweep
 def test_branches_of_two_ranks():
     is_one = "n = Shape<end = 1>(x)  c = Equal(n, one)"
     calls = _call(1, 1, True), _call(2, 1, False), _call(1, 1, True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stagec.onnx
-from stagec import ShapeError, UnsupportedError
+from stagec import UnsupportedError
 from stagec.ir import dims
 from tests.helpers import assert_close, sample
 from tests.onnx.texts import assert_agrees, ints, parsed
@@ -77,7 +77,7 @@ def test_upsample(mode):
     assert_agrees(parsed(text, 9), [sample(1, 2, 3, 4)])
 
 
-def test_an_if_that_picks_a_shape_by_sizes_takes_the_branch_of_large_ones():
+def test_an_if_that_picks_a_shape_by_sizes_serves_all_sizes():
     """This is how PyTorch writes `x[:, -k:].squeeze(1)`."""
     text = """g (float[b, n] x) => (float[] y) <int64[1] one = {1}, int64[1] end = {9999}> {
         last = Slice(x, start, end, one)
@@ -89,9 +89,7 @@ def test_an_if_that_picks_a_shape_by_sizes_takes_the_branch_of_large_ones():
         >
     }"""
     assert_agrees(parsed(text, start=ints(-1)), [sample(2, 5)], [sample(3, 1)])
-    graph = assert_agrees(parsed(text, start=ints(-2)), [sample(2, 5)])
-    with pytest.raises(ShapeError, match="If node 'y' is compiled for large sizes"):
-        graph.run([sample(2, 1)])
+    assert_agrees(parsed(text, start=ints(-2)), [sample(2, 5)], [sample(2, 1)])
 
 
 def _scaled_size(rounding, factor):
@@ -103,18 +101,16 @@ def _scaled_size(rounding, factor):
 
 
 @pytest.mark.parametrize("rounding", ["Floor", "Ceil", "Identity"])
-def test_a_size_times_a_decimal_is_what_floats_give_or_is_refused(rounding):
-    sizes, refusals = np.arange(0, 3000, 5), []
+def test_a_size_times_a_decimal_is_what_floats_give_or_is_left_to_the_run(rounding):
+    sizes, late = np.arange(0, 3000, 5), []
     for factor in np.arange(1, 30, dtype=np.float32) / 10:
-        try:
-            (size,) = _scaled_size(rounding, factor).output_values()[0].type.shape
-        except UnsupportedError as error:
-            refusals.append(str(error))
+        (size,) = _scaled_size(rounding, factor).output_values()[0].type.shape
+        if dims.is_late(size):
+            late.append(factor)
             continue
         expected = (np.ceil if rounding == "Ceil" else np.floor)(sizes.astype(np.float32) * factor)
         assert [dims.evaluate(size, {"n": int(n)}) for n in sizes] == expected.tolist()
-    assert len(refusals) < 8
-    assert all("no formula of the dynamic dims" in message for message in refusals)
+    assert len(late) < 8
 
 
 def test_a_range_of_floats_counts_down_from_a_size():
@@ -130,7 +126,7 @@ def test_a_range_of_floats_counts_down_from_a_size():
 )
 def test_a_huge_declared_count_is_refused_before_it_is_unrolled(body):
     model = parsed(f"g (float[4] x, int64[1000000000] many) => (float[] y) {{ {body} }}")
-    with pytest.raises(UnsupportedError, match="it has 1000000000"):
+    with pytest.raises(UnsupportedError, match="has 1000000000"):
         stagec.onnx.load(model)
 
 

@@ -38,6 +38,7 @@ def test_rows_of_a_loop_that_stops_on_data():
     _assert_one_program(_model(nodes, "float[] y, int64[] z"), *_calls(0, 14, 15, 16, 70))
 
 
+@pytest.mark.sweep
 def test_rows_whose_shape_depends_on_data():
     nodes = """y = Loop(k, yes) <body = b (int64 i, bool c) => (bool d, float[] r) {
         d = Identity(c)  end = Unsqueeze(k, first)  part = Slice(x, first, end)
@@ -55,7 +56,7 @@ _RAGGED = "n = Unsqueeze(i, first)  r = Slice(x, first, n, ones)  t = SequenceIn
     ("turn", "use"),
     [
         (_ROW, "y = ConcatFromSequence<axis = 1, new_axis = 1>(all)"),
-        (_RAGGED, "y = ConcatFromSequence<axis = 1>(all)"),
+        pytest.param(_RAGGED, "y = ConcatFromSequence<axis = 1>(all)", marks=pytest.mark.sweep),
         pytest.param(_ROW, "y = ConcatFromSequence<axis = -1>(all)", marks=pytest.mark.sweep),
         pytest.param(
             _RAGGED,
@@ -83,6 +84,7 @@ def test_a_sequence_of_dynamic_length_is_mapped_and_indexed():
     _assert_one_program(_model(nodes), *_calls(0, -1), *_calls(4, rows=5))
 
 
+@pytest.mark.sweep
 def test_a_first_turn_that_changes_a_rank():
     nodes = """y, z = Loop(k, yes, half) <body = b (int64 i, bool c, float[] s)
         => (bool d, float[] t, int64 j) { d = Identity(c)  t = Add(s, x)  j = Identity(i) }>"""

@@ -44,7 +44,16 @@ NODES = {
 }
 
 
-@pytest.mark.parametrize("nodes", NODES)
+_QUICK = ("Reshape", "Expand", "Slice(x, a, b, second)")
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        pytest.param(x, marks=[] if any(op in x for op in _QUICK) else pytest.mark.sweep)
+        for x in NODES
+    ],
+)
 def test_one_program_serves_all_values(nodes):
     values = NODES[nodes]
     text = f"g (float[n, m] x, int64[{len(values[0])}] v) => (float[] y) {_STORED} {{ {nodes} }}"
@@ -77,13 +86,9 @@ def test_any_arithmetic_on_sizes():
     assert_agrees(parsed(text), [sample(9)], [sample(49)], [sample(1)])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
-    "attributes",
-    [
-        'mode = "linear"',
-        pytest.param('mode = "nearest"', marks=pytest.mark.sweep),
-        pytest.param('mode = "cubic", antialias = 1', marks=pytest.mark.sweep),
-    ],
+    "attributes", ['mode = "linear"', 'mode = "nearest"', 'mode = "cubic", antialias = 1']
 )
 def test_the_scales_of_a_resize(attributes):
     text = (

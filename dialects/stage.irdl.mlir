@@ -1571,6 +1571,49 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // A `Resize` whose scales are the operand `factors`, which has one for each of `axes`.
+  //
+  // Each of `sizes` is the old size times its factor, rounded down or to the nearest.
+  irdl.operation @resize_by {
+    %x = irdl.base "!builtin.tensor"
+    %factors = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, factors: %factors)
+    %attr.axes = irdl.base "#builtin.array"
+    %attr.sizes = irdl.base "#builtin.array"
+    %attr.scales = irdl.base "#builtin.array"
+    %attr.mode.0 = irdl.is "nearest"
+    %attr.mode.1 = irdl.is "linear"
+    %attr.mode.2 = irdl.is "cubic"
+    %attr.mode.3 = irdl.is "area"
+    %attr.mode = irdl.any_of(%attr.mode.0, %attr.mode.1, %attr.mode.2, %attr.mode.3)
+    %attr.coordinates.0 = irdl.is "half_pixel"
+    %attr.coordinates.1 = irdl.is "half_pixel_symmetric"
+    %attr.coordinates.2 = irdl.is "pytorch_half_pixel"
+    %attr.coordinates.3 = irdl.is "align_corners"
+    %attr.coordinates.4 = irdl.is "asymmetric"
+    %attr.coordinates.5 = irdl.is "tf_half_pixel_for_nn"
+    %attr.coordinates = irdl.any_of(%attr.coordinates.0, %attr.coordinates.1, %attr.coordinates.2, %attr.coordinates.3, %attr.coordinates.4, %attr.coordinates.5)
+    %attr.rounding.0 = irdl.is "round_prefer_floor"
+    %attr.rounding.1 = irdl.is "round_prefer_ceil"
+    %attr.rounding.2 = irdl.is "floor"
+    %attr.rounding.3 = irdl.is "ceil"
+    %attr.rounding.4 = irdl.is "ceil_if_shrinking"
+    %attr.rounding = irdl.any_of(%attr.rounding.0, %attr.rounding.1, %attr.rounding.2, %attr.rounding.3, %attr.rounding.4)
+    %attr.cubic_coefficient = irdl.base "#builtin.float"
+    %attr.antialias.0 = irdl.is true
+    %attr.antialias.1 = irdl.is false
+    %attr.antialias = irdl.any_of(%attr.antialias.0, %attr.antialias.1)
+    %attr.excludes_outside.0 = irdl.is true
+    %attr.excludes_outside.1 = irdl.is false
+    %attr.excludes_outside = irdl.any_of(%attr.excludes_outside.0, %attr.excludes_outside.1)
+    %attr.convention.0 = irdl.is "onnx"
+    %attr.convention.1 = irdl.is "pytorch"
+    %attr.convention = irdl.any_of(%attr.convention.0, %attr.convention.1)
+    irdl.attributes {"axes" = %attr.axes, "sizes" = %attr.sizes, "scales" = %attr.scales, "mode" = %attr.mode, "coordinates" = %attr.coordinates, "rounding" = %attr.rounding, "cubic_coefficient" = %attr.cubic_coefficient, "antialias" = %attr.antialias, "excludes_outside" = %attr.excludes_outside, "convention" = %attr.convention}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // Scales the last `axis_count` axes of `x` to a mean square of 1.
   //
   // `eps` is added to the mean square. A weight and then a bias may follow `x`, and broadcast to it.

@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from stagec.errors import ExtensionError, index_error
+from stagec.errors import ExtensionError, OutOfMemoryError, ShapeError, index_error
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType
@@ -116,8 +116,31 @@ class ReadCheck(Tagged, frozen=True, tag="read"):
         raise ops.ReadSize(self.size, self.reason).failure(index, self.location)
 
 
+class ArithmeticCheck(Tagged, frozen=True, tag="arithmetic"):
+    """What an error needs to say about a late `size` that cannot be computed, or allocated."""
+
+    size: records.Size
+    #: The size in words, or the type of the value that has so many bytes.
+    subject: str
+    location: records.Location | None
+
+    def enforce(self, values: Mapping[str, int], index: int) -> None:
+        """Raises the error. An `index` above 0 counts bytes for which there was no memory."""
+        given = ", ".join(f"{name} = {values[name]}" for name in dims.symbols(self.size))
+        try:
+            dims.evaluate(self.size, values)
+        except ShapeError:
+            message = f"{self.subject} is divided by zero, with {given}"
+            raise ShapeError(message, self.location) from None
+        if index > 0:
+            message = f"there is no memory for {self.subject}: it takes {index:,} bytes"
+        else:
+            message = f"{self.subject} is too large: it overflows 64 bits"
+        raise OutOfMemoryError(f"{message}, with {given}", self.location)
+
+
 #: A step of the code that may end a run with an error.
-Fallible: TypeAlias = IndexCheck | SizeCheck | ReadCheck | HostCall
+Fallible: TypeAlias = IndexCheck | SizeCheck | ReadCheck | ArithmeticCheck | HostCall
 
 
 #: The dim that stands for `kv_length` in the work of a launch.

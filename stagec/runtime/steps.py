@@ -104,16 +104,17 @@ class SetSizes(Tagged, frozen=True, tag="set_sizes"):
 
 
 class CheckArithmetic(Tagged, frozen=True, tag="check_arithmetic"):
-    """Fails if one of these late sizes overflows or divides by zero, which a kernel would miss."""
+    """Fails `check` if its late size overflows or divides by zero, which a kernel would miss."""
 
-    sizes: tuple[records.Size, ...]
+    check: Count
 
 
 class Allocate(Tagged, frozen=True, tag="allocate"):
-    """Gives a block room for `nbytes`. What it held is lost."""
+    """Gives a block room for `nbytes`, or fails `check` if it has one. What it held is lost."""
 
     block: Count
     nbytes: records.Size
+    check: Count | None = None
 
 
 class Free(Tagged, frozen=True, tag="free"):

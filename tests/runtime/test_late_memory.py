@@ -1,6 +1,7 @@
 """Values whose sizes depend on data get their memory during a run, and give all of it back."""
 
 import ctypes
+import linecache
 
 import numpy as np
 import pytest
@@ -25,6 +26,10 @@ def one(number):
     return np.array(number, np.int64)
 
 
+def line_of(error):
+    return linecache.getline(error.location.file, error.location.line)
+
+
 @pytest.fixture(scope="module")
 def squares():
     """The rows of an `n` by `n` matrix, each sorted, from the one at `row` on."""
@@ -40,10 +45,12 @@ def squares():
 
 def test_sizes_that_cannot_be_had_are_errors(squares):
     for n in (2**20, 2**32, 2**62, 2**63 - 1):
-        with pytest.raises(OutOfMemoryError):
+        with pytest.raises(OutOfMemoryError, match=rf"'#\d'.*, with #\d = {n}\n") as raised:
             squares(one(n), one(1), one(0))
-    with pytest.raises(ShapeError, match="divided by zero"):
+        assert "F.arange(n)" in line_of(raised.value) or "F.sort" in line_of(raised.value)
+    with pytest.raises(ShapeError, match=r"//.* is divided by zero, with .*#\d = 0") as raised:
         squares(one(3), one(0), one(0))
+    assert "F.zeros" in line_of(raised.value)
     with pytest.raises(OutOfRangeError, match=r"index 3 is out of range .* size 3"):
         squares(one(3), one(1), one(3))
     row, square, parts = squares(one(3), one(2), one(1))

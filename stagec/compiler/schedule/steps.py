@@ -17,7 +17,7 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.runtime import steps
-from stagec.runtime.program import Place, ReadCheck
+from stagec.runtime.program import ArithmeticCheck, Place, ReadCheck
 from stagec.runtime.steps import Step
 
 
@@ -36,6 +36,7 @@ class StepWriter:
         self._checked: set[Size] = set()
         listed: list[Step] = []
         for node in function.graph.nodes:
+            listed += self._check_arithmetic(node)
             listed += self._steps_for(node)
             listed += map(steps.Free, function.layout.freed.get(node, ()))
         return tuple(listed)
@@ -45,8 +46,7 @@ class StepWriter:
             case ops.Prepare():
                 pass
             case ops.Kernel(body):
-                yield from self._check_arithmetic(body)
-                yield from self._allocate(node.outputs)
+                yield from self._allocate_outputs(node)
                 yield from self._launch(node, body)
             case ops.Call(body):
                 yield from self._run(node, body, node.inputs, node.op)
@@ -98,22 +98,24 @@ class StepWriter:
         kernel, size = self._kernel_number(node, node), indices.type.size
         return steps.CheckIndices(kernel, place, indices.dtype, size, number, origin, shift)
 
-    def _check_arithmetic(self, kernel: Graph) -> Iterator[Step]:
-        """Checks the late sizes that a kernel computes. Its own arithmetic wraps around."""
-        sizes: list[Size] = []
-        for node in kernel.nodes:
-            sizes += [node.op.size] if isinstance(node.op, ops.DimValue) else []
-            for value in node.outputs:
-                sizes += [*value.shape, value.type.size] if dims.is_late(*value.shape) else []
-        late = [size for size in sizes if isinstance(size, Dim) and dims.is_late(size)]
-        if new := [x for x in dict.fromkeys(late) if x.name is None and x not in self._checked]:
-            self._checked.update(new)
-            yield steps.CheckArithmetic(tuple(new))
+    # Late sizes
 
-    def _allocate(self, values: Iterable[Value]) -> Iterator[Step]:
-        for value in values:
+    def _check_arithmetic(self, node: Node) -> Iterator[Step]:
+        """Checks the late sizes that a node computes. A kernel's own arithmetic wraps around."""
+        for size in _late_arithmetic(node):
+            if size not in self._checked:
+                self._checked.add(size)
+                check = ArithmeticCheck(size, f"the size {size}", node.location)
+                yield steps.CheckArithmetic(self.tables.add_check(check))
+
+    def _allocate_outputs(self, node: Node) -> Iterator[Step]:
+        for value in node.outputs:
             if (place := self._place(value)).kind == "block":
-                yield steps.Allocate(place.number, value.type.nbytes)
+                yield self._allocate(place, value, node)
+
+    def _allocate(self, block: Place, value: Value, node: Node) -> Step:
+        check = ArithmeticCheck(value.type.nbytes, str(value.type), node.location)
+        return steps.Allocate(block.number, check.size, self.tables.add_check(check))
 
     # Calls and loops
 
@@ -134,11 +136,11 @@ class StepWriter:
             own = function.layout.places[value]
             results.append(own if own.kind == "block" else target)
             if own.kind != "block" and target.kind == "block" and target not in operands:
-                yield steps.Allocate(target.number, value.type.nbytes)
+                yield self._allocate(target, value, node)
         frame = self._function.layout.callee_frames[node]
         table_start = self._function.table_starts[node, callee]
         yield steps.Call(function.number, frame, table_start, tuple(operands), tuple(results))
-        yield from _hand_over(targets, results, callee.results)
+        yield from self._hand_over(node, targets, results, callee.results)
 
     def _loop(self, node: Node, op: ops.While) -> Iterator[Step]:
         """The loop's results hold the carried values, and each step writes the next beside them."""
@@ -147,7 +149,7 @@ class StepWriter:
         state = [*carried, *operands[len(carried) :]]
         sizes = [*op.new_sizes, *op.sizes[len(op.new_sizes) :]]
         yield from _set_sizes(op.new_sizes, op.sizes)
-        yield from self._allocate(node.outputs)
+        yield from self._allocate_outputs(node)
         yield from map(steps.Copy, carried, operands, [x.type.nbytes for x in node.outputs])
         test = (
             *_set_sizes(op.test.size_parameters, sizes),
@@ -156,10 +158,30 @@ class StepWriter:
         body = (
             *_set_sizes(op.step.size_parameters, sizes),
             *self._call(node, op.step, state, following),
-            *_hand_over(carried, following, op.step.results),
+            *self._hand_over(node, carried, following, op.step.results),
             *_set_sizes(op.new_sizes, op.step.size_results),
         )
         yield steps.While(test, flag, body)
+
+    def _hand_over(
+        self,
+        node: Node,
+        targets: Sequence[Place],
+        sources: Sequence[Place],
+        values: Sequence[Value],
+    ) -> Iterator[Step]:
+        """Brings each value to its target. Between two blocks, that takes no copy."""
+        for target, source, value in zip(targets, sources, values, strict=True):
+            if target == source:
+                continue
+            if target.kind == source.kind == "block":
+                yield steps.Move(target.number, source.number)
+                continue
+            if target.kind == "block":
+                yield self._allocate(target, value, node)
+            yield steps.Copy(target, source, value.type.nbytes)
+            if source.kind == "block":
+                yield steps.Free(source.number)
 
 
 def _set_sizes(symbols: Sequence[Size], sizes: Sequence[Size]) -> Iterator[Step]:
@@ -167,21 +189,20 @@ def _set_sizes(symbols: Sequence[Size], sizes: Sequence[Size]) -> Iterator[Step]
         yield steps.SetSizes(tuple(dims.symbols(*symbols)), tuple(sizes[: len(symbols)]))
 
 
-def _hand_over(
-    targets: Sequence[Place], sources: Sequence[Place], values: Sequence[Value]
-) -> Iterator[Step]:
-    """Brings each value to its target. Between two blocks, that takes no copy."""
-    for target, source, value in zip(targets, sources, values, strict=True):
-        if target == source:
-            continue
-        if target.kind == source.kind == "block":
-            yield steps.Move(target.number, source.number)
-            continue
-        if target.kind == "block":
-            yield steps.Allocate(target.number, value.type.nbytes)
-        yield steps.Copy(target, source, value.type.nbytes)
-        if source.kind == "block":
-            yield steps.Free(source.number)
+def _late_arithmetic(node: Node) -> list[Size]:
+    """The sizes that a node derives from late ones."""
+    sizes: list[Size] = []
+    match node.op:
+        case ops.Kernel(body):
+            for inner in body.nodes:
+                sizes += [inner.op.size] if isinstance(inner.op, ops.DimValue) else []
+                for value in inner.outputs:
+                    sizes += [*value.shape, value.type.size] if dims.is_late(*value.shape) else []
+        case ops.CheckSizes():
+            sizes += node.op.check.left, node.op.check.right
+        case ops.Nested():
+            sizes += node.op.sizes
+    return [x for x in sizes if isinstance(x, Dim) and x.name is None and dims.is_late(x)]
 
 
 def _as_shifted_parameter(indices: Value) -> tuple[Value, Size] | None:

@@ -17,7 +17,7 @@ from stagec.runtime.cuda.executable import GpuCode, GpuExecutable
 from stagec.runtime.cuda.interface import DeviceCode
 from stagec.runtime.cuda.steps import HostProgram
 from stagec.runtime.executable import Executable
-from stagec.runtime.program import IndexCheck, Place, ReadCheck, SizeCheck
+from stagec.runtime.program import ArithmeticCheck, IndexCheck, Place, ReadCheck, SizeCheck
 from stagec.runtime.records import Reader, to_json
 from stagec.runtime.target import GpuTarget
 
@@ -114,6 +114,10 @@ def _refers_within(
             return dim in program.late_dims and is_check(check, ReadCheck)
         case steps.SetSizes(dims=names, sizes=sizes):
             return len(names) == len(sizes) and set(names) <= set(program.late_dims)
+        case steps.CheckArithmetic(check=check):
+            return is_check(check, ArithmeticCheck)
+        case steps.Allocate(block=block, check=int(check)):
+            return block < program.blocks and is_check(check, ArithmeticCheck)
         case steps.Allocate(block=block) | steps.Free(block=block):
             return block < program.blocks
         case steps.Move(target=target, source=source):

@@ -47,7 +47,7 @@ class Context(enum.IntEnum):
     #: What the entry asks for: the bytes of the arena, and of each thread's scratch memory.
     ARENA_BYTES = 15
     SCRATCH_BYTES = 16
-    #: Null, or `room(nbytes, context)`, which may refuse a large block by stopping the run.
+    #: Null, or `room(nbytes, context)`, which may refuse a large block with `NO_MEMORY`.
     ROOM = 17
     #: The code's own: whether the table of sizes suits the inputs, and where its constants are.
     IS_LAID_OUT = 18

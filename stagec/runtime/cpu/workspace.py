@@ -152,7 +152,7 @@ class Workspace:
         is_main = get_ident() == _main_thread
         context = self._context
         context[Context.POLL] = self._callback(Context.POLL, handle_signals) if is_main else 0
-        context[Context.ROOM] = self._callback(Context.ROOM, _check_room)
+        context[Context.ROOM] = self._callback(Context.ROOM, partial(_check_room, context))
         if self._host is not None:
             work = partial(_call_host, self._host, self._values, context)
             context[Context.HOST] = self._callback(Context.HOST, work)
@@ -195,8 +195,11 @@ class Workspace:
         return Arena(block, address_of(block))
 
 
-def _check_room(nbytes: int, addresses: Any) -> None:
-    check_room(nbytes, _LATE_VALUE)
+def _check_room(context: Any, nbytes: int, addresses: Any) -> None:
+    try:
+        check_room(nbytes, _LATE_VALUE)
+    except OutOfMemoryError:
+        context[_FAILED_CHECK], context[Context.BAD_INDEX] = Failure.NO_MEMORY, nbytes
 
 
 def _call_host(

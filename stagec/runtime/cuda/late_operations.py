@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, cast
 
 from stagec.errors import OutOfMemoryError, StagecError
 from stagec.ir import dims
@@ -22,7 +22,7 @@ from stagec.runtime.cuda.late_memory import MOST_REUSED
 from stagec.runtime.cuda.launches import Replayer, calls_of
 from stagec.runtime.cuda.operations import CHECKS_INDICES, STATUS, Address, Run
 from stagec.runtime.cuda.steps import DeviceKernel
-from stagec.runtime.program import Fallible, ReadCheck
+from stagec.runtime.program import ArithmeticCheck, Fallible, ReadCheck
 
 _INT64 = range(-(2**63), 2**63)
 
@@ -86,7 +86,10 @@ LatePart: TypeAlias = LateKernel | LateCheck | HostStep
 class LateSequence:
     """Kernels, and the host's work between them. The errors of bad indices name `reported_dims`."""
 
-    def __init__(self, parts: Sequence[LatePart], reported_dims: frozenset[str]) -> None:
+    def __init__(
+        self, parts: Sequence[LatePart], checks: Sequence[Fallible], reported_dims: frozenset[str]
+    ) -> None:
+        self._checks = checks
         self._parts, self._reported_dims, self._replayer = parts, reported_dims, Replayer()
         may_fail = any(isinstance(part, LateKernel) and part.may_fail for part in parts)
         self.reason_to_wait = CHECKS_INDICES if may_fail else None
@@ -112,15 +115,20 @@ class LateSequence:
                 if run.timer is not None and pending:
                     with run.timer.timing(run, part.launch, part.operands):
                         _launch(run, pending)
-            case steps.Allocate(block, nbytes):
-                _allocate(run, block, _checked(nbytes, run), pending)
+            case steps.Allocate(block, size, check):
+                nbytes = self._value(size, check, run)
+                try:
+                    _allocate(run, block, nbytes, pending)
+                except OutOfMemoryError:
+                    if check is not None:
+                        self._checks[check].enforce(run.values, nbytes)
+                    raise
             case steps.Free(block):
                 run.memory.free(block)
             case steps.Move(target, source):
                 run.memory.move(target, source)
-            case steps.CheckArithmetic(sizes):
-                for size in sizes:
-                    _checked(size, run)
+            case steps.CheckArithmetic(check):
+                self._value(cast(ArithmeticCheck, self._checks[check]).size, check, run)
             case steps.SetSizes(names, sizes):
                 new = {name: _checked(size, run) for name, size in zip(names, sizes, strict=True)}
                 if run.may_have_failed and self._changes_a_report(run, new):
@@ -129,6 +137,15 @@ class LateSequence:
                 run.assign(new)
             case LateCheck(check):
                 check.enforce(run.values, 0)
+
+    def _value(self, size: Size, check: int | None, run: Run) -> int:
+        """The value of a size. If it has none, `check` names the size and its line."""
+        try:
+            return _checked(size, run)
+        except StagecError:
+            if check is not None:
+                self._checks[check].enforce(run.values, 0)
+            raise
 
     def _changes_a_report(self, run: Run, new: dict[str, int]) -> bool:
         """Whether the error of a check that is still under way could then name a wrong size."""

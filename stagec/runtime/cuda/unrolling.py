@@ -131,11 +131,14 @@ class UnrolledProgram:
             elif len(row) < min(_FEWEST_APART, len(stretch)):
                 late += [self._as_late(kernel) for kernel in row]
             else:
-                yield from [LateSequence(late, self._reported_dims)] if late else []
+                yield from [self._late_sequence(late)] if late else []
                 yield KernelSequence(row)
                 late = []
         if late:
-            yield LateSequence(late, self._reported_dims)
+            yield self._late_sequence(late)
+
+    def _late_sequence(self, parts: Sequence[LatePart]) -> LateSequence:
+        return LateSequence(parts, self.executable.linkage.checks, self._reported_dims)
 
     def _as_late(self, sized: SizedKernel) -> LateKernel:
         _, operands, scratch, launch, may_fail, number = sized

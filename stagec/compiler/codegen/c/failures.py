@@ -11,12 +11,13 @@ from stagec.compiler.codegen.c.builder import CBuilder, literal
 from stagec.compiler.codegen.c.header import describe_dim
 from stagec.compiler.codegen.cpu.generators import load_dims
 from stagec.ir import dims
+from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.locations import shareable
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.cpu.interface import DTYPE_CODES, Context, Failure
 from stagec.runtime.function import UnboundFunction
-from stagec.runtime.program import Fallible, IndexCheck, ReadCheck, SizeCheck
+from stagec.runtime.program import ArithmeticCheck, Fallible, IndexCheck, ReadCheck, SizeCheck
 
 #: The text of each failure that needs at most the word `BAD_INDEX`.
 _TEXTS = {
@@ -85,6 +86,12 @@ def _explain_check(check: Fallible, names: tuple[str, ...], b: CBuilder, context
         load_dims(b, sizes, names, context + Context.THREADS).value,
         context[Context.BAD_INDEX],
     )
+
+    def report_dims(opening: str, *named: Size) -> None:
+        for position, (name, dim) in enumerate(dims.symbols(*named).items()):
+            before = ", " if position else opening
+            b.report_more(literal(f"{before}{name}") + " = %ld", size(dims.from_atom(dim)))
+
     match check:
         case IndexCheck(extent, span, is_length, is_signed):
             index = "%ld" if is_signed else "%lu"
@@ -99,11 +106,18 @@ def _explain_check(check: Fallible, names: tuple[str, ...], b: CBuilder, context
                 b.report_more(" out of range for an axis of size %ld", size(extent))
         case SizeCheck(relation):
             b.report(literal(relation.reason))
-            named = dims.symbols(relation.left, relation.right)
             needed = f": {relation.left} {relation.relation} {relation.right} is needed, but "
-            for position, (name, dim) in enumerate(named.items()):
-                before = ", " if position else needed
-                b.report_more(literal(f"{before}{name}") + " = %ld", size(dims.from_atom(dim)))
+            report_dims(needed, relation.left, relation.right)
+        case ArithmeticCheck(computed, subject):
+            faults = ["is too large: it overflows 64 bits", "is divided by zero"]
+            fault = b.texts(faults, b.index(value.eq(Failure.ZERO_DIVISOR)))
+            lack = f"there is no memory for {literal(subject)}: it takes %ld bytes"
+            b.branch(
+                value > 0,
+                lambda: b.report(lack, value),
+                lambda: b.report(f"{literal(subject)} %s", fault),
+            )
+            report_dims(", with ", computed)
         case ReadCheck(dim, reason):
             low, high = dims.bounds(dim)
             excess = b.texts([f"more than {high}", f"less than {low}"], b.index(value < low))

@@ -26,7 +26,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.limits import MAX_SIZE
 from stagec.runtime import steps
 from stagec.runtime.cpu.interface import Context
-from stagec.runtime.program import IndexCheck, ReadCheck, SizeCheck, symbol_for
+from stagec.runtime.program import ArithmeticCheck, IndexCheck, ReadCheck, SizeCheck, symbol_for
 from stagec.runtime.steps import Step
 
 #: The parameters of a function: its context, frame, weights and data.
@@ -110,11 +110,16 @@ def _step(e: Emitter, step: Step) -> None:
             _loop(e, step)
         case steps.ReadSize():
             _read_size(e, step)
-        case steps.CheckSizes() | steps.SetSizes() | steps.CheckArithmetic():
+        case steps.CheckSizes() | steps.SetSizes():
             _formulas_of(e, step).evaluate(b, e.context)
-        case steps.Allocate(block, nbytes):
+        case steps.CheckArithmetic(check):
+            _formulas_of(e, step).evaluate(b, e.context)
+            routines.blame(b, e.context, check)
+        case steps.Allocate(block, nbytes, check):
             may_share = block not in e.shared.entry.result_blocks
             blocks.allocate(b, e.context, e.block(block), e.checked(nbytes, MAX_SIZE), may_share)
+            if check is not None:
+                routines.blame(b, e.context, check)
         case steps.Free(block):
             blocks.free(b, e.block(block))
         case steps.Move(target, source):
@@ -166,9 +171,10 @@ def _formulas_of(
             check = e.schedule.checks[number]
             assert isinstance(check, SizeCheck)
             formulas.require(check.check, number + 1)
-        case steps.CheckArithmetic(sizes):
-            for size in sizes:
-                formulas.compute(size)
+        case steps.CheckArithmetic(number):
+            check = e.schedule.checks[number]
+            assert isinstance(check, ArithmeticCheck)
+            formulas.compute(check.size)
         case steps.SetSizes(names, sizes):
             for name, value in zip(names, [formulas.compute(x) for x in sizes], strict=True):
                 formulas.assign(e.table.word_named(name), value)

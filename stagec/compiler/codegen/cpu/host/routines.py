@@ -16,7 +16,7 @@ from stagec.compiler.schedule.plan import Schedule
 from stagec.ir import dims
 from stagec.ir.dtypes import DType
 from stagec.runtime import steps
-from stagec.runtime.cpu.interface import Context
+from stagec.runtime.cpu.interface import Context, Failure
 from stagec.runtime.program import Launch
 
 _POLL_NANOSECONDS = 50_000_000
@@ -35,6 +35,21 @@ def has_not_failed(context: Ptr) -> Val:
 def fail(context: Ptr, code: Operand, number: Operand = 0) -> None:
     """Ends the run with a `Failure`, or with one more than the number of a check."""
     context[Context.FAILED_CHECK], context[Context.BAD_INDEX] = code, number
+
+
+def blame(b: Builder, context: Ptr, check: int) -> None:
+    """Makes a failure to compute or allocate a size one of this check, whose number is its cause.
+
+    The cause is the bytes for which there was no memory, or else the `Failure`.
+    """
+    b.call_routine("blame", _blame, context, b.index(check + 1))
+
+
+def _blame(b: Builder, context: Ptr, code: Val) -> None:
+    failure = context[Context.FAILED_CHECK]
+    with b.when(failure <= Failure.OVERFLOW):
+        cause = failure.eq(Failure.NO_MEMORY).select(context[Context.BAD_INDEX], failure)
+        fail(context, code, cause)
 
 
 def leave_unoptimized(unit: Unit) -> None:

@@ -195,7 +195,6 @@ def test_stacked_weights_are_packed_and_read_where_they_lie():
         *(stagec.Quantization(x, activations=True) for x in ("int8", "int4", "bfloat16")),
     ],
 )
-@pytest.mark.cpu_only
 def test_stacked_weights_are_quantized_as_if_each_stood_alone(quantize):
     def unrolled(x):
         w, b = (F.constant_external(name, spec_of(w)) for name, w in STACKS.items())

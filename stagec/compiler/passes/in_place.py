@@ -6,31 +6,16 @@ That needs every read of a tensor to be over before the scatter into it begins.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
 
 from stagec.ir import ops
-from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.graph import Graph, Node
 from stagec.ir.types import BufferType
 
 
-def update_deadlines(step: Graph, inherits: Callable[[Node, Value], bool]) -> dict[Value, int]:
-    """For a value read from the state: the position of the scatter before which it must be used.
-
-    It is to the tensors that the step could update in place what `load_deadlines` is to buffers.
-    """
-    positions = {node: position for position, node in enumerate(step.nodes)}
-    deadlines = {scatter.inputs[0]: positions[scatter] for scatter in _updates(step)}
-    for node, position in positions.items():
-        pending = [x for x in node.inputs if deadlines.get(x, 0) > position and inherits(node, x)]
-        if pending:
-            deadlines.update(dict.fromkeys(node.outputs, min(deadlines[x] for x in pending)))
-    return deadlines
-
-
 def reading_before_updates(step: Graph) -> Graph:
-    """`step` with each such scatter put off until its operand has been read, if it can be."""
+    """`step` with each of its updates put off until its operand has been read, if it can be."""
     readers, reordered = step.readers(), copy.copy(step)
-    for scatter in _updates(step):
+    for scatter in state_updates(step):
         nodes = reordered.nodes
         start, end = nodes.index(scatter), max(map(nodes.index, readers[scatter.inputs[0]])) + 1
         waiting, free, made = [scatter], [], set(scatter.outputs)
@@ -45,7 +30,7 @@ def reading_before_updates(step: Graph) -> Graph:
     return reordered
 
 
-def _updates(step: Graph) -> list[Node]:
+def state_updates(step: Graph) -> list[Node]:
     """The scatters that lead from a tensor of the state to its next value, each chain in order."""
     found: list[Node] = []
     for parameter, value in zip(step.parameters, step.results, strict=False):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
@@ -158,11 +158,14 @@ def nodes_behind(root: Node, includes: Callable[[Node], bool]) -> list[Node]:
     return list(ordered)
 
 
-def load_deadlines(graph: Graph, inherits: Callable[[Node, Value], bool]) -> dict[Value, int]:
+def load_deadlines(
+    graph: Graph, inherits: Callable[[Node, Value], bool], updates: Collection[Node] = ()
+) -> dict[Value, int]:
     """For a value read from a buffer: the position of the write before which it must be used.
 
     A node's outputs take over the deadline of an operand if it `inherits` from that operand. A
-    small slice is then saved before the write, rather than a whole cache.
+    small slice is then saved before the write, rather than a whole cache. Each of `updates` counts
+    as a write to its first operand.
     """
     deadlines: dict[Value, int] = {}
     next_write: dict[Value, int] = {}
@@ -170,6 +173,8 @@ def load_deadlines(graph: Graph, inherits: Callable[[Node, Value], bool]) -> dic
         if isinstance(node.op, ops.BufferLoad) and node.inputs[0] in next_write:
             deadlines[node.output] = next_write[node.inputs[0]]
         next_write.update((node.inputs[i], position) for i in node.op.written_operands)
+        if node in updates:
+            deadlines[node.inputs[0]] = position
     for position, node in enumerate(graph.nodes):
         pending = [x for x in node.inputs if deadlines.get(x, 0) > position and inherits(node, x)]
         if pending:

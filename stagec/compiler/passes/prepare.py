@@ -39,7 +39,7 @@ def prepare_weights(
     `formats` has the block format of each weight that is given in one.
     """
     quantized: set[Value] = set()
-    if isinstance(target, CpuTarget):
+    if isinstance(target, CpuTarget) or quantization is not None:
         entry = multiply_whole_stacks(entry)
     entry = keep_block_weights(entry, formats, target, quantization)
     if quantization is not None:

@@ -2,7 +2,8 @@
 
 `x @ stack[i]` has no weight that binding could pack, but its equal `(x @ stack)[i]` has. So a
 product takes the second form while weights are packed, and afterwards the choice moves back to the
-packed stack. `codegen/cpu/slabs.py` then reads the chosen panels where they lie.
+packed stack. `codegen/cpu/slabs.py` then reads the chosen panels where they lie. A GPU copies
+them first, which pays only if they are quantized.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ from collections import defaultdict
 from stagec.compiler.passes.accesses import alias_offset, cost_of
 from stagec.compiler.passes.fusion.groups import Group
 from stagec.compiler.passes.fusion.tile_operands import cuts_around_tiles
-from stagec.compiler.passes.in_place import update_deadlines
+from stagec.compiler.passes.in_place import state_updates
 from stagec.compiler.passes.patterns import (
     CHEAP,
     epilogue_ends,
@@ -38,10 +38,12 @@ def _is_in_memory(value: Value) -> bool:
     return value.op is None or is_parameter(value.op) or isinstance(value.op, _OPAQUE)
 
 
-def _stored_operands(node: Node) -> tuple[Value, ...]:
+def _stored_operands(node: Node, is_for_cpu: bool) -> tuple[Value, ...]:
     if isinstance(node.op, (*_OPAQUE, ops.RunCheck, ops.Stored)):
         return node.inputs
     panels = node.inputs[1:] if isinstance(node.op, ops.Packed) else ()
+    if not is_for_cpu:
+        return panels
     return tuple(x for x in panels if not (is_slab(x) and _is_in_memory(x.operands[0])))
 
 
@@ -79,9 +81,8 @@ class Partition:
         self._readers: dict[Value, dict[Group, None]] = defaultdict(dict)
         #: For a value that must be in memory: the last position at which something needs it there.
         self._stored_until = dict.fromkeys(graph.results, len(graph.nodes))
-        self._deadlines = load_deadlines(graph, _passes_on_deadline)
-        updates = update_deadlines(graph, _passes_on_deadline) if is_step else {}
-        self._deadlines |= {x: min(at, self._deadlines.get(x, at)) for x, at in updates.items()}
+        updates = set(state_updates(graph) if is_step else ())
+        self._deadlines = load_deadlines(graph, _passes_on_deadline, updates)
         self._duplicable = _duplicable(graph)
         # Some nodes are kept from their readers, to fuse with their producers instead. Otherwise a
         # matmul's bias would go into the norm that follows, and a matmul would copy permuted rows.
@@ -101,7 +102,7 @@ class Partition:
             self._start_group(node, position)
         else:
             used_at = self._place_value(node, position)
-        for value in _stored_operands(node):
+        for value in _stored_operands(node, self._is_for_cpu):
             self._store(value, used_at)
 
     def _place_value(self, node: Node, position: int) -> int:

@@ -223,6 +223,23 @@ def test_a_run_refuses_wrong_sizes_and_goes_on():
     assert run(X, *map(np.int64, (3, 3, 0, 2)))[2].tolist() == [3, 2, 1]
 
 
+def test_counts_whose_sum_wraps_around_are_refused():
+    run = compilation.compile(lambda c: F.repeat(F.arange(4), c))(TensorType("int64", [4]))
+    for counts in ([2**62] * 4, [2**63 - 1, 2**63 - 1, 3, 1]):
+        with pytest.raises(ShapeError, match="add up to more than"):
+            run(np.int64(counts))
+
+
+def test_a_range_whose_span_wraps_around_is_refused_unless_it_is_empty():
+    run = compilation.compile(lambda ends: F.arange(*ends))(TensorType("int64", [3]))
+    low, high = -(2**63), 2**63 - 1
+    for ends in [(low, high, 2**62), (high, low, low), (low, 0, 1), (high, -1, -1)]:
+        with pytest.raises(ShapeError, match="finite length"):
+            run(np.int64(ends))
+    for ends in [(high, -5, 1), (low, 5, -1), (low, 0, 2**62), (high, 0, low), (7, -2, -3)]:
+        assert run(np.int64(ends)).tolist() == list(range(*ends))
+
+
 def test_a_size_out_of_its_scope_breaks_the_contract():
     size, graph = dims.late_dim(0), Graph("main", [COUNT])
     graph.results = graph.add(ops.Iota(size)).outputs

@@ -304,10 +304,14 @@ def _read_steps(start: Operand, stop: Operand, step: Operand) -> Size:
     if is_float:
         steps = -(-((end - first) / gap) // 1)
         is_valid &= abs(steps) < MAX_SIZE
+        steps = steps.clip(0, None)
     else:
-        steps = -((first - end) // where(is_valid, gap, 1))
-    count = convert(where(is_valid, steps.clip(0, None), -1), DType.int64)
-    return read_size(count, "arange needs a step that is not zero, and a finite length")
+        is_empty = where(gap > 0, first >= end, first <= end)
+        steps = where(is_empty, 0, -((first - end) // where(is_valid, gap, 1)))
+        is_valid &= is_empty | (steps > 0)  # Otherwise the distance of the ends has wrapped around.
+    count = convert(where(is_valid, steps, -1), DType.int64)
+    reason = "arange needs a step that is not zero, and a finite length, over less than 2**63"
+    return read_size(count, reason)
 
 
 def linspace(

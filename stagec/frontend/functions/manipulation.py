@@ -40,6 +40,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis
+from stagec.ir.limits import MAX_SIZE
 from stagec.ir.ops import Broadcast, Gather, Permute, Reshape, RunNumbers, Scan, Slice
 from stagec.ir.rules import Rules
 from stagec.ir.types import SizeLike, format_shape
@@ -381,5 +382,8 @@ def _repeated_rows(x: Tensor, counts: Tensor) -> tuple[Tensor]:
     if not counts.dtype.is_integer:
         raise InvalidTypeError(f"repeats must be integers, not {counts.dtype}")
     counts = views.reshaped(counts.astype(DType.int64), x.shape[:1])
-    total = read_size(where((counts < 0).any(), -1, counts.sum()), "repeats cannot be negative")
+    # A sum of integers would wrap around unnoticed.
+    is_wrong = (counts < 0).any() | (counts.astype(DType.float64).sum() > float(MAX_SIZE))
+    reason = "repeats cannot be negative, or add up to more than 2**62"
+    total = read_size(where(is_wrong, -1, counts.sum()), reason)
     return (emit(Gather(0), x, emit(RunNumbers(total), emit(Scan("sum", 0), counts))),)

@@ -100,3 +100,14 @@ def test_a_gpu_artifact_runs(path):
 def test_an_artifact_with_sizes_from_data_runs(path):
     with simulated_gpus(1, assemble=False):
         check_selecting(stagec.load(path))
+
+
+@on_x86
+@each_file("reserved_dim.*")
+def test_a_dim_with_the_name_of_a_late_size_stays_a_dim(path):
+    """A release without late sizes wrote these for `x[1:] * 2`, on `Dim("#0", min=1)` elements."""
+    with simulated_gpus(1, assemble=False):
+        run = stagec.load(path) if path.suffix == ".stagec" else compilation.parse(path).compile()
+        assert run(np.float32([1, 2, 3])).tolist() == [4, 6]
+        with pytest.raises(ValueError, match="dim#0"):
+            run(np.float32([]))

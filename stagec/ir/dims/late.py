@@ -22,6 +22,11 @@ def late_dim(number: int, low: float = 0, high: float = math.inf) -> Dim:
     return symbol(f"#{number}", (low, high))
 
 
+def unreserved(name: str) -> str:
+    """The name for a user's dim in a file from before late sizes, when it could be `#0` too."""
+    return f"dim{name}" if is_late_name(name) else name
+
+
 def late_symbols(*sizes: Size) -> dict[str, Atom]:
     """The late symbols in `sizes`, by name, in order of appearance."""
     return {name: atom for name, atom in symbols(*sizes).items() if is_late_name(name)}

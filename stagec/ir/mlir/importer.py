@@ -149,6 +149,7 @@ class _Importer:
                 f"a module needs one public function, its entry, but has {len(self._public)}; "
                 "every other function is `func.func private`"
             )
+        self._unreserve_dims(self._functions[self._public[0]])
         entry = self._function(self._public[0])
         for name in self._functions:
             self._function(name)
@@ -161,6 +162,16 @@ class _Importer:
         return Module(
             entry, header.signature, header.device, header.snapshots, header.omitted_weights
         )
+
+    def _unreserve_dims(self, entry: Any) -> None:
+        """A dim of the entry's parameters is the user's, whatever its name."""
+        bounded = self._header.bounded
+        with _errors_at(entry):
+            arguments = _only_block(entry.regions[0]).arguments
+            types = [self._types.read(argument.type) for argument in arguments]
+        for name, atom in dims.late_symbols(*(n for type in types for n in type.shape)).items():
+            bounded[name] = dims.symbol(dims.unreserved(name), atom.bounds)
+        self._types = TypeReader(bounded)
 
     def _function(self, name: str) -> Graph:
         if name in self._open_functions:

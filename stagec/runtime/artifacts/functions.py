@@ -18,6 +18,7 @@ from stagec.runtime import records
 from stagec.runtime.arrays.memory import aligned
 from stagec.runtime.artifacts.container import Contents
 from stagec.runtime.artifacts.executables import read_executable, write_executable
+from stagec.runtime.artifacts.older import with_unreserved_dims
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.executable import Executable
@@ -78,7 +79,7 @@ def _device_kind(executable: Executable) -> Literal["cpu", "cuda"]:
 def read_artifact(contents: Contents) -> Artifact:
     """The inverse of `write_artifact`. Its arrays are views of the sections."""
     try:
-        return _read(contents)
+        return _read(Contents(with_unreserved_dims(contents.header), contents.sections))
     except StagecError as error:
         raise ArtifactError(f"it is malformed: {error.message}") from None
     except RecursionError:

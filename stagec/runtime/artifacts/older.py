@@ -1,7 +1,7 @@
 """Runs the programs of formats 2 and 3. Nothing else in stagec knows how those differ.
 
 Their entry for a CPU is called like a recipe, so Python lays out each run. Their steps for a GPU
-hold single calls where today's hold lists.
+hold single calls where today's hold lists. Their dims may have the names of late sizes.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from stagec.ir import dims
 from stagec.ir.dtypes import Array
 from stagec.runtime.arrays.memory import address_of, check_room
 from stagec.runtime.arrays.recycling import result_allocator
@@ -71,3 +72,29 @@ def with_todays_steps(data: Any) -> Any:
 
 def _each_step(function: Any) -> Any:
     return list(map(with_todays_steps, function)) if isinstance(function, list) else function
+
+
+def with_unreserved_dims(header: Any) -> Any:
+    """A header in which no dim of the arguments has the name of a late size."""
+    match header:
+        case {"program": {"dims": list(names)}} if _unreserved(names) != names:
+            return _renamed(header)
+    return header
+
+
+def _renamed(data: Any) -> Any:
+    match data:
+        case ["dim", str(name), low, high]:
+            return ["dim", dims.unreserved(name), low, high]
+        case list():
+            return list(map(_renamed, data))
+        case dict():
+            entries = {key: _renamed(value) for key, value in data.items()}
+            if isinstance(data.get("dims"), list):
+                entries["dims"] = _unreserved(data["dims"])
+            return entries
+    return data
+
+
+def _unreserved(names: list[Any]) -> list[Any]:
+    return [dims.unreserved(name) if isinstance(name, str) else name for name in names]

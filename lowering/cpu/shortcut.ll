@@ -447,21 +447,27 @@ take:
 
 make:
   %maker = call ptr @PyList_GetItem(ptr %makers, i64 %i)
-  %dtype = call ptr @PyTuple_GetItem(ptr %maker, i64 0)
-  %result = call ptr @make_result(ptr %dtype, ptr %wrapper, ptr %tensor)
+  %number = call ptr @PyTuple_GetItem(ptr %maker, i64 2)
+  %item_size = call i64 @PyLong_AsLongLong(ptr %number)
+  %bound = call ptr @PyTuple_GetItem(ptr %maker, i64 3)
+  %fewest_large = call i64 @PyLong_AsLongLong(ptr %bound)
+  %fields = load %tensor, ptr %tensor
+  %rank = extractvalue %tensor %fields, 1
+  %shape = extractvalue %tensor %fields, 2
+  %bytes = call i64 @product(i64 %item_size, ptr %shape, i32 %rank)
+  %is_empty = icmp eq i64 %bytes, 0
+  %is_large = icmp sge i64 %bytes, %fewest_large
+  %needs_python = or i1 %is_empty, %is_large
+  %way = zext i1 %needs_python to i64
+  %chosen = call ptr @PyTuple_GetItem(ptr %maker, i64 %way)
+  %result = call ptr @make_result(ptr %chosen, ptr %wrapper, ptr %tensor)
   store ptr %result, ptr %place
   call void @Py_DecRef(ptr %held)
   %is_made = icmp ne ptr %result, null
   br i1 %is_made, label %copy, label %free
 
 copy:
-  %number = call ptr @PyTuple_GetItem(ptr %maker, i64 1)
-  %item_size = call i64 @PyLong_AsLongLong(ptr %number)
-  %fields = load %tensor, ptr %tensor
-  %rank = extractvalue %tensor %fields, 1
-  %shape = extractvalue %tensor %fields, 2
-  %target = extractvalue %tensor %fields, 3
-  %bytes = call i64 @product(i64 %item_size, ptr %shape, i32 %rank)
+  %target = load ptr, ptr %field
   call ptr @memcpy(ptr %target, ptr %data, i64 %bytes)
   br label %free
 

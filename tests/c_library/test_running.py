@@ -155,7 +155,7 @@ def test_sizes_may_depend_on_the_data(tmp_path):
         with pytest.raises(Failed, match=r"a size is negative \(-3 is less than 0\)"):
             session.run(held, np.array(-3))
         for _ in range(12):
-            with pytest.raises(Failed, match=r"no memory|too large"):
+            with pytest.raises(Failed, match=r"no memory for float32.*, with #\d = 2\d+\n  at"):
                 session.run(held, np.array(2**58))
             outputs, expected = session.run(held, count), run(x, count)
             assert_same_bits([output.copy() for output in outputs], expected)

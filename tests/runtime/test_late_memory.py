@@ -57,6 +57,17 @@ def test_sizes_that_cannot_be_had_are_errors(squares):
     assert (row.tolist(), square.shape, parts.shape) == ([-1, 0, 1], (3, 3), (1,))
 
 
+@pytest.mark.cpu_only
+def test_a_frequent_call_explains_a_result_that_cannot_be_made():
+    run = compilation.compile(lambda n, m: F.ones((n, m)))(COUNT, COUNT)
+    for _ in range(300):
+        run(one(1), one(1))
+    for shape in [(0, 3), (2, 3), (1000, 300)]:
+        np.testing.assert_array_equal(run(*map(one, shape)), np.ones(shape, "f"), strict=True)
+    with pytest.raises(OutOfMemoryError, match="no memory for a result"):
+        run(one(2**62), one(0))
+
+
 class _HeapUse(ctypes.Structure):
     """glibc's `struct mallinfo2`."""
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from stagec.ir.dtypes import Array
+from stagec.ir.types import ShapedType
 from stagec.runtime.arrays.memory import (
     CHECKED_BYTES,
     FEWEST_ALIGNED_BYTES,
@@ -84,7 +85,8 @@ class Caller(Workspace):
         self._shape_words = [word_of(position, TensorWord.SHAPE) for position in outputs]
         self._data_words = [word_of(position, TensorWord.DATA) for position in outputs]
         #: For each result: its dtype if NumPy can simply make it, or else a function that does.
-        #: For a late one it has a tuple of the dtype and the bytes of an element.
+        #: For a late one it has a plain tuple: that dtype, that function, the bytes of an element,
+        #: and the bytes from which on the function is needed.
         self.makers: list[Any] = []
         self._shapes: list[list[int]] = []
         self._axes = array.array("q")
@@ -131,10 +133,12 @@ class Caller(Workspace):
         self._shapes, total = [], 0
         for position, type in enumerate(self._program.results):
             if position in self._program.late_results:
-                self.makers.append((type.dtype.dtype, type.dtype.itemsize))
+                make = partial(_late_result, self._tensors, self._shape_words[position], type)
+                dtype = type.dtype.dtype
+                self.makers.append((dtype, make, dtype.itemsize, FEWEST_ALIGNED_BYTES))
                 self._shapes.append([])
                 continue
-            shape = self._shape_of(position)
+            shape = _shape_at(self._tensors, self._shape_words[position], type)
             total += (nbytes := math.prod(shape) * type.dtype.itemsize)
             if 0 < nbytes < FEWEST_ALIGNED_BYTES:
                 self.makers.append(type.dtype.dtype)
@@ -150,10 +154,6 @@ class Caller(Workspace):
         self._fill(None)
         return self._borrowed_bytes > 0
 
-    def _shape_of(self, position: int) -> list[int]:
-        axes = _WORDS.from_buffer(self._tensors, self._shape_words[position] * _WORD)
-        return list(axes[: self._program.results[position].rank])
-
     def _run_with_late_results(self, results: list[Array]) -> None:
         """Copies each late result to an array of NumPy's own, and frees the entry's memory."""
         tensors = self._tensors
@@ -163,13 +163,22 @@ class Caller(Workspace):
         try:
             self._enter(self._entry, self._tensors_address)
             for position, word in words.items():
-                dtype = self._program.results[position].dtype
-                result = results[position] = result_allocator(self._shape_of(position), dtype)()
+                _, make, *_ = self.makers[position]
+                result = results[position] = make()
                 ctypes.memmove(address_of(result), tensors[word], result.nbytes)
         finally:
             for word in words.values():
                 if data := tensors[word]:
                     _free(ctypes.c_void_p.from_address(data - _WORD).value)
+
+
+def _shape_at(tensors: Any, word: int, type: ShapedType) -> list[int]:
+    return list(_WORDS.from_buffer(tensors, word * _WORD)[: type.rank])
+
+
+def _late_result(tensors: Any, word: int, type: ShapedType) -> Array:
+    """A new array of the shape that the run has given a late result."""
+    return result_allocator(_shape_at(tensors, word, type), type.dtype)()
 
 
 def _make(shape: list[int], maker: Any) -> Array:

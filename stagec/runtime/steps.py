@@ -59,6 +59,8 @@ class CallHost(Tagged, frozen=True, tag="host"):
 
 
 class Copy(Tagged, frozen=True, tag="copy"):
+    """Does nothing if the two places turn out to be the same memory."""
+
     target: Place
     source: Place
     nbytes: records.Size

@@ -17,6 +17,25 @@ def put(rows, i, row, reduce=None):
     return F.scatter(rows, F.broadcast_to(i, (1, 3)), row, reduce=reduce)
 
 
+@compilation.as_subgraph
+def put_sum(i, a):
+    return put(a, i, (a[i - 1] + a[0])[None])
+
+
+@compilation.as_subgraph
+def put_and_add(i, a, b):
+    changed = put(a, i, b[:1])
+    return changed, changed + b
+
+
+def sometimes(i, update, a):
+    return F.cond(i != 1, update, lambda x: x, a)
+
+
+def twice(update, a):
+    return F.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, update(*s)), (0, a))[1]
+
+
 STEPS = {
     "fills": (True, lambda i, a, b: (put(a, i, b[:1]), b + 1)),
     "adds": (True, lambda i, a, b: (put(a, i // 2, b[:1], "add"), b)),
@@ -31,12 +50,38 @@ STEPS = {
     ),
     "hands the old one on": (False, lambda i, a, b: (put(a, i, b[:1]), a)),
     "swaps": (False, lambda i, a, b: (put(b, i, a[:1]), put(a, i, b[1:2]))),
+    "in a branch": (True, lambda i, a, b: (sometimes(i, lambda x: put_sum(i, x), a), b)),
+}
+
+NESTED_STEPS = {
+    "in two bodies": (True, lambda i, a, b: (put_sum(3 - i, put_sum(i, a)), b)),
+    "in an inner loop": (True, lambda i, a, b: (twice(put_sum, put(a, i, b[:1])), b)),
+    "in a body that needs both": (False, lambda i, a, b: put_and_add(i, a, a)),
+    "in a body whose operand is read later": (False, lambda i, a, b: (c := put_sum(i, a), c * a)),
+    "in a loop that reads the old one": (
+        False,
+        lambda i, a, b: (twice(lambda j, x: put(x, j, a[None, j - 1] + x[:1]), a), b),
+    ),
+    "in a branch that gives another": (
+        False,
+        lambda i, a, b: (F.cond(i != 1, lambda: put_sum(i, a), lambda: b), b),
+    ),
+    "in branches that swap": (
+        False,
+        lambda i, a, b: F.cond(i != 1, lambda: (put_sum(i, a), b), lambda: (b, a)),
+    ),
+    "in a branch that also gives the old one": (
+        True,
+        lambda i, a, b: F.cond(i != 1, lambda: (put_sum(i, a), b), lambda: (a, a)),
+    ),
 }
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(
+    "name", [*STEPS, *(pytest.param(name, marks=pytest.mark.sweep) for name in NESTED_STEPS)]
+)
 def test_a_scatter_in_a_loop(name):
-    is_in_place, step = STEPS[name]
+    is_in_place, step = (STEPS | NESTED_STEPS)[name]
 
     def program(a, b):
         final = F.while_loop(lambda s: s[0] < 4, lambda s: (s[0] + 1, *step(*s)), (0, a, b))

@@ -1,4 +1,4 @@
-"""Readies the step of a loop for updating its state in place, which the schedule then does.
+"""Readies the graphs in a loop for updating its state in place, which the schedule then does.
 
 That needs every read of a tensor to be over before the scatter into it begins.
 """
@@ -31,14 +31,14 @@ def reading_before_updates(step: Graph) -> Graph:
 
 
 def state_updates(step: Graph) -> list[Node]:
-    """The scatters that lead from a tensor of the state to its next value, each chain in order."""
+    """The scatters that lead from a parameter to a result, each chain in order."""
     found: list[Node] = []
-    for parameter, value in zip(step.parameters, step.results, strict=False):
+    for value in step.results:
         chain = []
         while value.node is not None and isinstance(value.op, ops.Scatter):
             chain.append(value.node)
             value = value.operands[0]
-        if value is parameter:
+        if value.node is None:
             found += reversed(chain)
     return found
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from stagec.compiler.passes.accesses import writes_nothing
 from stagec.compiler.schedule.functions import Function
+from stagec.compiler.schedule.in_place import untouched_by_branches
 from stagec.compiler.schedule.launches import (
     LinkageTables,
     host_call_of,
@@ -26,6 +27,7 @@ class StepWriter:
 
     def __init__(self, functions: Mapping[Graph, Function]) -> None:
         self._functions = functions
+        self._untouched = set(untouched_by_branches(functions))
         self.tables = LinkageTables()
         #: For each kernel, the first node that runs it.
         self.kernels: list[Node] = []
@@ -45,6 +47,10 @@ class StepWriter:
         match node.op:
             case ops.Prepare():
                 pass
+            case ops.Kernel() if node in self._untouched:
+                yield from self._allocate_outputs(node)
+                target, source = self._places((node.output, *node.inputs))
+                yield steps.Copy(target, source, node.output.type.nbytes)
             case ops.Kernel(body):
                 yield from self._allocate_outputs(node)
                 yield from self._launch(node, body)

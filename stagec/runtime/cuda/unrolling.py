@@ -163,7 +163,8 @@ class UnrolledProgram:
                 case steps.CallHost(number, places, launch):
                     yield HostCallback(number, [*map(at, places)], launch)
                 case steps.Copy(target, source, nbytes):
-                    if not isinstance(count := self._size(nbytes), int) or count > 0:
+                    is_empty = isinstance(count := self._size(nbytes), int) and count <= 0
+                    if not is_empty and at(target) != at(source):
                         yield Memcpy(at(target), at(source), count)
                 case steps.Call(function, frame, table_start, parameters, results):
                     data = [*map(at, parameters)], [*map(at, results)]

@@ -24,9 +24,11 @@ def fuse(entry: Graph, target: Target | None = None) -> Graph:
     kernels: dict[str, Graph] = {}
     recipes = {node.op.body for node in entry.all_nodes() if isinstance(node.op, ops.Prepare)}
     steps = {node.op.step for node in entry.all_nodes() if isinstance(node.op, ops.While)}
+    repeated = {graph for step in steps for graph in step.reachable()} - recipes
     for graph in entry.reachable():
-        ordered = reading_before_updates(graph) if graph in steps else graph
-        partition = Partition(ordered, target, is_recipe=graph in recipes, is_step=graph in steps)
+        in_loop = graph in repeated
+        ordered = reading_before_updates(graph) if in_loop else graph
+        partition = Partition(ordered, target, is_recipe=graph in recipes, in_loop=in_loop)
         successors[graph] = _fuse_graph(ordered, partition, successors, kernels)
     return successors[entry]
 

@@ -71,7 +71,7 @@ def _duplicable(graph: Graph) -> set[Value]:
 class Partition:
     """Decides whether each node is the root of a group, a member of groups, or kept as it is."""
 
-    def __init__(self, graph: Graph, target: Target | None, is_recipe: bool, is_step: bool) -> None:
+    def __init__(self, graph: Graph, target: Target | None, is_recipe: bool, in_loop: bool) -> None:
         self._is_recipe = is_recipe
         #: An alias starts at a multiple of so many bytes.
         self._alignment = OPERAND_ALIGNMENT if isinstance(target, GpuTarget) else 1
@@ -81,7 +81,7 @@ class Partition:
         self._readers: dict[Value, dict[Group, None]] = defaultdict(dict)
         #: For a value that must be in memory: the last position at which something needs it there.
         self._stored_until = dict.fromkeys(graph.results, len(graph.nodes))
-        updates = set(state_updates(graph) if is_step else ())
+        updates = set(state_updates(graph) if in_loop else ())
         self._deadlines = load_deadlines(graph, _passes_on_deadline, updates)
         self._duplicable = _duplicable(graph)
         # Some nodes are kept from their readers, to fuse with their producers instead. Otherwise a

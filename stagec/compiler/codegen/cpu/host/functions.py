@@ -97,8 +97,9 @@ def _step(e: Emitter, step: Step) -> None:
         case steps.CheckIndices():
             _check_indices(e, step)
         case steps.Copy(target, source, nbytes):
-            operands = [e.address(target), e.address(source), e.value(nbytes)]
-            b.emit("llvm.intr.memcpy", operands, [], {"isVolatile": "false"})
+            to, start, count = e.address(target), e.address(source), e.value(nbytes)
+            with b.when(to.to_integer().ne(start.to_integer())):
+                b.emit("llvm.intr.memcpy", [to, start, count], [], {"isVolatile": "false"})
         case steps.Call(function, frame, table_start, parameters, results):
             e.pass_on(parameters + results)
             pointers = e.address(frame), e.weights + table_start, e.arguments + 1

@@ -1,7 +1,8 @@
 """The `stagec` command.
 
 `parser.py` declares every command and option. The commands themselves are in `inspecting.py`,
-`compiling.py` and `running.py`, and `programs.py` opens the file that they work on.
+`compiling.py` and `running.py`, and `programs.py` opens the file that they work on, with
+`onnx_files.py` if it is an ONNX model.
 """
 
 from __future__ import annotations

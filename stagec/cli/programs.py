@@ -55,17 +55,6 @@ def _is_onnx(path: Path) -> bool:
     return (format_by_content(path) or format_by_name(path)) is Format.ONNX
 
 
-def _load_onnx(path: Path, dims: Mapping[str, str] | None = None) -> ModelGraph:
-    with importing:
-        from stagec.onnx import load
-        from stagec.onnx.importer.specializations import reason_for_no_graph
-
-    graph = load(path, dims=dims)
-    if reason := reason_for_no_graph(graph):
-        raise UnsupportedError(f"{reason}, so the model can only be run on inputs")
-    return graph
-
-
 def open_function_for(
     options: argparse.Namespace,
     weights: Mapping[str, object] | None,
@@ -76,47 +65,33 @@ def open_function_for(
         function, names = open_function(options, weights)
         return function, names, read_inputs(function._program.signature.paths)
     with importing:
-        from stagec.graph.core.seeds import Seeds
-        from stagec.onnx import load
-        from stagec.onnx.importer.specializations import Target, compiled_for
+        from stagec.cli.onnx_files import compiled_for_inputs
 
-    graph, device = load(options.file), DeviceRef.parse(options.device or "cpu")
-    inputs = dict(zip(graph.input_names(), read_inputs(graph.input_names()), strict=True))
+    settings = DeviceRef.parse(options.device or "cpu"), _quantization(options), options.tf32
     with needing_mlir():
-        function = compiled_for(graph, inputs, Target(device, _quantization(options), options.tf32))
-    seeds = function._program.signature.paths[len(inputs) :]
-    arguments = [*inputs.values(), *(Seeds().draw() for _ in seeds)]
-    return function if weights is None else function.bind(weights), graph.output_names(), arguments
+        function, names, arguments = compiled_for_inputs(options.file, read_inputs, *settings)
+    return function if weights is None else function.bind(weights), names, arguments
 
 
 def open_uncompiled(path: Path, dim_names: Collection[str] = ()) -> Uncompiled:
-    """Opens a module or an ONNX model.
-
-    The importer may give a model's axes separate dims although they have one name. If `dim_names`
-    lacks some of those, each of its names is taken to mean all the axes with that name.
-    """
+    """Opens a module or an ONNX model. `dim_names` are the dims that the user has named."""
     if _is_onnx(path):
-        graph = _load_onnx(path)
-        own = {dim.name for domain in graph.shape_domains() for dim in domain.dims if dim.name}
-        if dim_names and own > set(dim_names):
-            graph = _load_onnx(path, {name: name for name in dim_names})
+        with importing:
+            from stagec.cli.onnx_files import usual_graph
+
+        graph = usual_graph(path, dim_names)
         return Uncompiled(graph.staged(), graph._program.weights, graph.output_names())
     with needing_mlir():
         return Uncompiled(compilation.parse(path))
 
 
 def open_graph(path: Path) -> ModelGraph:
-    """The graph of a module, of the one that an artifact was compiled from, or of an ONNX model.
-
-    An exporter writes each layer out, so the last has its repeats folded into shared bodies.
-    """
+    """The graph of a module or a model, or of the module that an artifact was compiled from."""
     if _is_onnx(path):
         with importing:
-            from stagec.graph.transforms import outline_repeats
+            from stagec.cli.onnx_files import folded_graph
 
-        loaded = _load_onnx(path)
-        loaded.optimize([outline_repeats])
-        return loaded
+        return folded_graph(path)
     if not is_artifact(path):
         staged = open_uncompiled(path).staged
     else:

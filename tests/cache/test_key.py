@@ -99,7 +99,7 @@ def test_the_compilers_sources_enter_the_key_but_not_their_place(checkout):
     code = "import stagec; print(stagec.compiler.cache.fingerprint.digest())"
     digests = [run_python(code, root=checkout)]
     assert digests == [run_python(code)]
-    for name in ("stagec/compiler/codegen/cpu/host.py", "lowering/cpu/to_llvm.pipeline"):
+    for name in ("stagec/compiler/codegen/cpu/loops.py", "lowering/cpu/to_llvm.pipeline"):
         (checkout / name).write_text((checkout / name).read_text().swapcase())
         digests.append(run_python(code, root=checkout))
     assert len(set(digests)) == 3

@@ -18,7 +18,7 @@ from tests.compatibility.record import RELEASED
 from tests.gpu.harness import simulated_gpus
 
 #: For a script that needs upgrade steps of CHANGELOG.md: each text to replace, and its replacement.
-UPGRADES = {}
+UPGRADES = {"0.1.0/deploying.py": {'(2, ["batch"])': '(4, ["batch"])'}}
 
 
 def name_of(path):

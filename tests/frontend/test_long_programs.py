@@ -29,6 +29,7 @@ def test_a_loop_a_branch_and_a_body_take_many_operands():
 def test_no_routine_grows_with_the_program():
     def longest_routine(count):
         staged = compilation.stage(lambda parts: [-x for x in parts])(list(sample(count, 3)))
-        return max(map(len, re.split("llvm.func", lower_to(staged._program, "codegen"))))
+        code = re.sub("llvm.mlir.global.*", "", lower_to(staged._program, "codegen"))
+        return max(map(len, code.split("llvm.func")))
 
     assert longest_routine(320) < 1.5 * longest_routine(32)

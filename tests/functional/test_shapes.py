@@ -86,10 +86,14 @@ def test_padding_modes(mode, symbolic):
         (lambda x: F.pad(x, [1, 2, 3]), "for each of 2 axes"),
         (lambda x: F.pad(x, 1, mode="mean"), "mode must be one of"),
         (lambda x: F.arange(200, dtype="int8"), "does not fit in int8"),
-        (lambda x: F.arange(x.shape[0] / 2), "must follow from"),
         (lambda x: F.repeat(x, [1, 2, 3], axis=0), "one count for each"),
     ],
 )
 def test_errors(function, message):
     with pytest.raises(StagecError, match=message):
         compilation.stage(function)(TensorType("float32", [2, 3]))
+
+
+def test_a_range_up_to_a_fraction_of_a_dim_is_refused():
+    with pytest.raises(StagecError, match="must follow from"):
+        compilation.stage(lambda x: F.arange(x.shape[0] / 2))(TensorType("float32", ["n"]))

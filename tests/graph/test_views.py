@@ -167,7 +167,7 @@ def test_the_index_orders_the_uses_of_a_buffer():
         return first + second + F.buffer_load(buffer)
 
     index = index_of(trace(step, BufferType("float32", [4]), VECTOR))
-    pairs = [(index.nodes[a].code.name, index.nodes[b].code.name) for a, b in index.buffer_order]
+    pairs = [(index.nodes[a].code.name, index.nodes[b].code.name) for a, b in index.hidden_order]
     assert pairs == [("BufferLoad", "BufferStore")] * 2 + [("BufferStore", "BufferLoad")]
 
 

@@ -29,6 +29,7 @@ from stagec.onnx.importer.forms import (
     restored,
 )
 from stagec.onnx.importer.node import OnnxNode, declared_outputs, elements_of, state_of, truth_of
+from stagec.onnx.importer.packed import Packed
 
 _MOST_UNROLLED = 1000
 #: A stack of unknown length starts with room for this many rows, and then doubles.
@@ -161,9 +162,18 @@ class _Loop:
 
     def _advance(self, carry: _Carry) -> _Carry:
         again, state, rows = self._turn(carry.number, restored(self._forms, carry.state))
+        self._check_as_in_dry_run(again, state)
         place, store = carry.number - self._first, ops.Scatter(0, "replace")
         stacks = [emit(store, *pair, place) for pair in zip(carry.stacks, rows, strict=True)]
         return _Carry(carry.number + 1, again, carried(self._forms, state), stacks)
+
+    def _check_as_in_dry_run(self, again: Tensor, state: Sequence[Any]) -> None:
+        """Sizes that the dry run has left open may decide a branch against its guess."""
+        pairs = zip(self._forms, common_forms(self._forms, forms_of(state)), strict=True)
+        if any(old != new for old, new in pairs if new.kind is Packed):
+            raise NoCommonForm
+        if not self._may_stop and not self._node.known(again):
+            raise NoCommonForm
 
     def _stacking(
         self, start: _Carry, rows: Sequence[ShapedType], count: Size | None

@@ -27,7 +27,7 @@ from stagec.onnx.importer.converters.common import (
 )
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode, elements_of, fixed_size, size_of
-from stagec.onnx.importer.questions import demand_equal
+from stagec.onnx.importer.questions import demand_equal, demand_none
 
 
 @converts("Reshape")
@@ -167,24 +167,43 @@ def padded(
     return F.pad(_cropped(x, before, after), widths, mode)
 
 
-def _signed(width: Size | Tensor) -> Size:
-    """A width as a size. One that is data is the difference of two, as those are never negative."""
-    if not isinstance(width, Tensor):
-        return width
-    return dims.subtract(read_size(F.maximum(width, 0)), read_size(F.maximum(-width, 0)))
+def _padded_by_data(
+    x: Tensor, axis: int, before: Tensor, after: Tensor, mode: str, fill: Any
+) -> Tensor:
+    """Pads one axis by a gather. Its new size is one late size, which keeps formulas short."""
+    size = F.asarray(x.shape[axis])
+    new_size = size + before + after
+    places = views.positions(read_size(new_size, "a Pad leaves a negative size")) - before
+    if mode == "constant":
+        source = F.pad(x, {axis: (0, 1)}, constant_values=fill)
+        return F.take(source, F.where((places >= 0) & (places < size), places, size), axis=axis)
+    start = F.maximum(-before, 0)
+    places, kept = places - start, size - start - F.maximum(-after, 0)
+    demand_none((new_size > 0) & (kept < 1), "an empty axis has nothing to pad with")
+    if mode == "edge":
+        return F.take(x, F.clip(places, 0, kept - 1) + start, axis=axis)
+    period = F.maximum(kept if mode == "wrap" else 2 * kept - 2, 1)
+    phase = places % period
+    phase = phase if mode == "wrap" else F.minimum(phase, period - phase)
+    return F.take(x, phase + start, axis=axis)
 
 
 @converts("Pad")
 def pad(node: OnnxNode, x: Tensor, *inputs: Tensor | None) -> Tensor:
     pads, fill, axes = padded_with_none(inputs, 3)
-    widths = node["pads"] if pads is None else list(map(_signed, elements_of(node, pads, "pads")))
+    widths = node["pads"] if pads is None else elements_of(node, pads, "pads")
     chosen = range(x.ndim) if axes is None else node.numbers(axes, "axes")
+    mode = one_of(node["mode"], ("constant", "edge", "reflect", "wrap"), "mode")
+    value = node.get("value", 0) if fill is None or fill.size == 0 else F.reshape(fill, ())
     before: list[Size] = [0] * x.ndim
     after = before.copy()
     for axis, first, last in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
-        before[axis], after[axis] = first, last
-    value = node.get("value", 0) if fill is None or fill.size == 0 else F.reshape(fill, ())
-    return padded(x, before, after, node["mode"], value)
+        if isinstance(first, Tensor) or isinstance(last, Tensor):
+            ends = F.asarray(first), F.asarray(last)
+            x = _padded_by_data(x, as_axis(axis, x.ndim), *ends, mode, value)
+        else:
+            before[axis], after[axis] = first, last
+    return padded(x, before, after, mode, value)
 
 
 @converts("DepthToSpace")

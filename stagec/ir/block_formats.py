@@ -3,7 +3,7 @@
 All of them have one layout, which is int32 words, `[..., panels, vectors, lanes]`. A panel
 has two vectors of columns, and is cut along the depth into *blocks* of `span` terms. A block holds:
 
-1. A 16-bit float for each column, as its scale. If the format has offsets, another follows.
+1. A float for each column, as its scale. If the format has offsets, another follows.
 2. If the format is nested, an int8 for each group and column, which multiplies that scale. The
    same follows for the offsets.
 3. The codes, in *chunks* of 16 terms.
@@ -47,7 +47,8 @@ class BlockFormat(NamedTuple):
 
     @property
     def zero(self) -> int:
-        return 0 if self.has_offsets else 1 << (self.bits - 1)
+        """Codes of 8 bits always have one, since some instructions take signed bytes."""
+        return 0 if self.has_offsets and self.bits < 8 else 1 << (self.bits - 1)
 
     @property
     def planes(self) -> list[int]:
@@ -74,9 +75,14 @@ class BlockFormat(NamedTuple):
         return 1 + self.has_offsets
 
     @property
+    def float_vectors(self) -> int:
+        """The vectors that a float for each column takes."""
+        return self.dtype.itemsize // 2
+
+    @property
     def head_vectors(self) -> int:
         """The vectors of a block that come before its codes."""
-        return self.fields * (1 + self.scales // 2)
+        return self.fields * (self.float_vectors + self.scales // 2)
 
     @property
     def group_vectors(self) -> int:
@@ -112,7 +118,24 @@ FITTED_FORMATS = {
     **{f"nested{n}": BlockFormat(n, 32, DType.bfloat16, is_nested=True) for n in (4, 5, 6)},
     "nested4_offsets": BlockFormat(4, 32, DType.bfloat16, has_offsets=True, is_nested=True),
 }
-BLOCK_FORMATS = {name: format for name, (format, _) in GGUF_FORMATS.items()} | FITTED_FORMATS
+
+
+def coded_format(bits: int, size: int, dtype: DType, has_offsets: bool) -> tuple[str, BlockFormat]:
+    """The name and the format of codes that a model brings along with their scales."""
+    name = f"coded{bits}_{size}_{dtype}{'_offsets' * has_offsets}"
+    return name, BlockFormat(bits, size, dtype, has_offsets)
+
+
+CODED_GROUP_SIZES = 16, 32, 64, 128, 256
+CODED_FORMATS = dict(
+    coded_format(bits, size, *fields)
+    for bits in (2, 4, 8)
+    for size in CODED_GROUP_SIZES
+    for fields in ((DType.float16, False), (DType.float32, False), (DType.float32, True))
+)
+BLOCK_FORMATS = (
+    {name: format for name, (format, _) in GGUF_FORMATS.items()} | FITTED_FORMATS | CODED_FORMATS
+)
 
 
 def source_of_blocks(weight: str, format: str) -> str:

@@ -164,6 +164,9 @@ class Elements:
                 return (words[0].to(DType.uint64) << 32) | words[1].to(DType.uint64)
             case ops.Cast(dtype):
                 return conversions.convert(self.at(inputs[0], index, mask), inputs[0].dtype, dtype)
+            case ops.BitCast(dtype):
+                stored = conversions.to_storage(self.at(inputs[0], index, mask), inputs[0].dtype)
+                return conversions.from_storage(stored.bitcast(dtype))
             case ops.Constant(type):
                 number = op.evaluate().astype(type.dtype.widened.dtype).item()
                 return self.builder.constant(number, type.dtype.widened)

@@ -23,6 +23,7 @@ from stagec.onnx.exporter.dtypes import working_dtype
 from stagec.onnx.exporter.rules import transcendental
 from stagec.onnx.exporter.rules.control import loop
 from stagec.onnx.exporter.scope import NoFormError, Rule, Scope
+from stagec.onnx.protos import elem_type_of
 
 
 def _cast(scope: Scope, op: ops.Cast, x: Term) -> Term:
@@ -260,7 +261,14 @@ def _threefry(scope: Scope, op: ops.Threefry, *words: Term) -> Term:
     return (encrypted[0].cast(DType.uint64) << 32) | encrypted[1].cast(DType.uint64)
 
 
+def _bit_cast(scope: Scope, op: ops.BitCast, x: Term) -> Term:
+    if scope.opset < 26:
+        raise NoFormError("it needs opset 26")
+    return scope.native("BitCast", x, dtype=op.dtype, to=elem_type_of(op.dtype))
+
+
 RULES: dict[type[Op], Rule] = {
+    ops.BitCast: _bit_cast,
     ops.Cast: _cast,
     ops.Elementwise: _elementwise,
     ops.Threefry: _threefry,

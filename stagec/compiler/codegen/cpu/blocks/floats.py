@@ -52,9 +52,8 @@ def _expand(
         offsets = [group.field(OFFSET, half) for half in HALVES if format.has_offsets]
 
         def weight(code: Val, half: int) -> Val:
-            if format.has_offsets:
-                return b.fma(code.to(DType.float32), scales[half], offsets[half])
-            return (code - format.zero).to(DType.float32) * scales[half]
+            floats = (code - format.zero if format.zero else code).to(DType.float32)
+            return b.fma(floats, scales[half], offsets[half]) if offsets else floats * scales[half]
 
         with b.loop(0, len(group.chunks()), runs=True) as chunk:
             rows = floats + (number * format.group_size + chunk * CHUNK) * width

@@ -58,10 +58,21 @@ def _parts(format: BlockFormat, instruction: str) -> list[Part]:
     if instruction != "pmaddubsw":
         return [Part(steps, 0 if instruction == "sdot" and format.bits == 8 else format.zero)]
     if format.bits == 8:
-        return [Part(steps, 0, 0), Part(steps, format.zero >> 4, 4)]
-    most = int(DType.int16.highest) // (2 * INT8_MAX * (format.zero or 1 << format.bits))
-    assert len(steps) <= most or not format.zero
-    return [Part(steps[first : first + most], format.zero) for first in steps[::most]]
+        zero = format.zero >> 4 if len(steps) <= _most_steps(16) else 0
+        return [*_runs(steps, 16, 0, 0), *_runs(steps, 16, zero, 4)]
+    if format.zero and len(steps) <= _most_steps(format.zero):
+        return [Part(steps, format.zero)]
+    return _runs(steps, 1 << format.bits, 0, None)
+
+
+def _most_steps(magnitude: int) -> int:
+    """The steps whose products with codes of this `magnitude` surely fit 16 bits."""
+    return int(DType.int16.highest) // (2 * INT8_MAX * magnitude)
+
+
+def _runs(steps: range, magnitude: int, zero: int, nibble: int | None) -> list[Part]:
+    most = _most_steps(magnitude)
+    return [Part(steps[first : first + most], zero, nibble) for first in steps[::most]]
 
 
 class Expanded(NamedTuple):
@@ -91,6 +102,8 @@ class IntegerTiling(Tiling):
         self.factors, self.lanes = DType.int32, kernel.width
         self.steps = self.format.group_size // STEP
         self._parts = _parts(self.format, op.instruction)
+        #: A group that is summed in several runs has its zero taken off as a float.
+        self._has_zero_left = self.format.zero != 0 and len(self._parts[0].steps) < self.steps
         self._expanded_words = (self.steps + self.format.fields) * self.width
         self._scratch = kernel.scratch(DType.int32, block_groups * self._expanded_words)
 
@@ -258,10 +271,16 @@ class IntegerTiling(Tiling):
     ) -> Val:
         """`total + row's scale * (scale * sums + offset * sum(row's codes))`."""
         b = row.builder
-        weighted = self._as_floats(sums, 1 << (part.nibble or 0)) * group.field(SCALE, half)
-        if self.format.has_offsets and part.steps.start == 0:
-            codes = self._as_floats(row[self.steps + 1].spread(self.lanes), 1)
-            weighted = b.fma(codes, group.field(OFFSET, half), weighted)
+
+        def codes() -> Val:
+            return self._as_floats(row[self.steps + 1].spread(self.lanes), 1)
+
+        floats, is_first = self._as_floats(sums, 1 << (part.nibble or 0)), part is self._parts[0]
+        if self._has_zero_left and is_first:
+            floats = b.fma(codes(), -self.format.zero, floats)
+        weighted = floats * group.field(SCALE, half)
+        if self.format.has_offsets and is_first:
+            weighted = b.fma(codes(), group.field(OFFSET, half), weighted)
         return b.fma(weighted, row.cast(DType.float32)[self.steps], total)
 
     def _as_floats(self, sums: Val, factor: int) -> Val:

@@ -64,7 +64,7 @@ class Group:
         return factor * multiples.to(DType.int32).to(DType.float32)
 
     def floats(self, field: int, half: Val | int) -> Ptr:
-        """Where the block has the 16-bit floats of a field."""
+        """Where the block has the floats of a field."""
         return self._head.cast(self.format.dtype) + (field * 2 + half) * self.lanes
 
     def multiples(self, field: int, half: Val | int) -> Ptr:

@@ -69,7 +69,9 @@ A model with one of these ops raises `UnsupportedError`, unless you add the op w
 
 {unsupported}.
 
-An op of another domain is supported if ONNX or the model itself defines it as a function.
+An op of another domain is supported if ONNX or the model itself defines it as a function. So are
+`Adagrad`, `Adam` and `Momentum`, and [many ops](onnx-quantized.md) of `com.microsoft` and
+`ai.onnx.ml`.
 
 ## Exempt tests
 

@@ -143,7 +143,6 @@ def test_the_ops_of_onnx_runtimes_quantizer(node):
         ("ConvInteger(x, x, pair)", "a single zero point"),
         ("MatMulInteger(x, x, real)", "cannot have a zero point of float32"),
         ("com.microsoft.QLinearAdd(x)", "do not fit"),
-        ("com.microsoft.QLinearGlobalAveragePool<channels_last = 1>(x)", "channels_last"),
     ],
 )
 def test_bad_operands_are_refused(node, message):

@@ -161,13 +161,13 @@ def test_nodes_may_come_in_any_order():
 
 def test_one_error_lists_all_unsupported_ops():
     text = """g (float[2] x, bool c) => (float[] y) {
-        [one] a = NonZero(x)  [two] b = NonZero(x)
+        [one] a = StringSplit(x)  [two] b = StringSplit(x)
         y = If(c) <then_branch = t () => (float[] u) { [deep] u = my.Odd(x) },
                    else_branch = e () => (float[] x) {}>
     }"""
     with pytest.raises(UnsupportedError) as caught:
         stagec.onnx.load(parsed(text))
-    assert "NonZero (opset 18): 'one', 'two'\n  my.Odd (opset 1): 'deep'" in str(caught.value)
+    assert "StringSplit (opset 18): 'one', 'two'\n  my.Odd (opset 1): 'deep'" in str(caught.value)
 
 
 def test_the_command_line_and_an_artifact_without_onnx(tmp_path, capsys, monkeypatch):

@@ -17,6 +17,7 @@ from stagec.errors import InvalidTypeError, StagecError
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType
 from stagec.onnx.importer.errors import InvalidModelError, naming_in_errors
+from stagec.onnx.importer.narrow_types import NARROW_TYPES
 from stagec.onnx.importer.schemas import dtype_of
 from stagec.runtime.arrays.host import array_of_bytes
 from stagec.runtime.arrays.memory import read_whole
@@ -127,9 +128,12 @@ class StoredTensor:
         self.name, self._proto = name, proto
         self._place: tuple[MappedFile, int] | None = None
         with naming_in_errors(f"the tensor {name!r}"):
-            self.dtype, self.shape = dtype_of(proto.data_type), tuple(proto.dims)
+            narrow = self._narrow = NARROW_TYPES.get(proto.data_type)
+            self.dtype = narrow.held_as if narrow else dtype_of(proto.data_type)
+            self.shape = tuple(proto.dims)
             self.type = TensorType(self.dtype, self.shape)
-            self._nbytes = math.prod(self.shape) * self.dtype.itemsize
+            bits = narrow.bits if narrow else 8 * self.dtype.itemsize
+            self._nbytes = -(-math.prod(self.shape) * bits // 8)
             if proto.data_location == onnx.TensorProto.EXTERNAL:
                 self._place = self._locate({e.key: e.value for e in proto.external_data}, source)
             elif not proto.HasField("raw_data") or len(proto.raw_data) != self._nbytes:
@@ -153,7 +157,9 @@ class StoredTensor:
     def read(self) -> Array:
         """A read-only array, which this object does not keep."""
         try:
-            if self._place is None:
+            if self._narrow:
+                data = self._widened().ravel().view(np.uint8).data
+            elif self._place is None:
                 data = onnx.numpy_helper.to_array(self._proto).ravel().view(np.uint8).data
             else:
                 data = self._place[0].view(self._place[1], self._nbytes)
@@ -162,3 +168,12 @@ class StoredTensor:
             raise
         except (ValueError, TypeError):
             raise InvalidModelError(f"its data does not fill {self.type}") from None
+
+    def _widened(self) -> Array:
+        """The elements of a narrow type, in the dtype that they are held as."""
+        proto = self._proto
+        if self._place is not None:
+            data = bytes(self._place[0].view(self._place[1], self._nbytes))
+            proto = onnx.TensorProto(data_type=proto.data_type, dims=self.shape, raw_data=data)
+        elements: Array = onnx.numpy_helper.to_array(proto).astype(self.dtype.dtype)
+        return elements

@@ -25,7 +25,7 @@ T = TypeVar("T")
 #: the tensor that attention reads, so no cast may lie between the two.
 _APPENDING = frozenset({"Concat", "TensorScatter"})
 #: These lose nothing in 16 bits, so a weight or a cache that passes through them stays small.
-_MOVING = _APPENDING | {
+MOVING = _APPENDING | {
     "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GatherElements", "GatherND",
     "Identity", "Pad", "Reshape", "ReverseSequence", "Scatter", "ScatterElements", "ScatterND",
     "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where",
@@ -69,7 +69,7 @@ def convert_with_precision(
     if op_type in ("Cast", "CastLike"):
         y = converter(unrounded(inputs[0]), *map(rounded, inputs[1:]))
         return [inputs[0] if y.dtype is dtype_in_model(inputs[0]) else y]
-    stays_narrow = (op_type in _MOVING and not is_wide) or (op_type in _APPENDING and is_returned)
+    stays_narrow = (op_type in MOVING and not is_wide) or (op_type in _APPENDING and is_returned)
     # Attention computes in float32 by itself, and ONNX Runtime gives it float16 on a CPU too.
     if stays_narrow or op_type == "Attention" or not can_widen(schema, inputs):
         return as_outputs(converter(*map(rounded, inputs)))

@@ -13,7 +13,10 @@ _SHIFT = 128
 
 
 class Codes(NamedTuple):
-    """The integers `values - zero`. The zero point broadcasts against the values."""
+    """The integers `values - zero`. The zero point broadcasts against the values.
+
+    The values may also be narrow floats, which have no zero point.
+    """
 
     values: Tensor
     #: It has int32, or is an int if the model fixes it at one number.
@@ -24,7 +27,7 @@ class Codes(NamedTuple):
         return isinstance(self.zero, int) and self.zero == 0
 
     def centered(self) -> Tensor:
-        wide = convert(self.values, DType.int32)
+        wide = self.values if self.values.dtype.is_float else convert(self.values, DType.int32)
         return wide if self.is_symmetric else wide - self.zero
 
     def signed(self) -> Codes:

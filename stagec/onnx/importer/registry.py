@@ -7,7 +7,7 @@ from functools import cache
 from typing import TypeVar, overload
 
 from stagec.errors import InvalidTypeError
-from stagec.onnx.importer.converters import BUILT_IN, microsoft
+from stagec.onnx.importer.converters import BUILT_IN, OTHER_DOMAINS, microsoft
 from stagec.onnx.importer.converters.common import Converter
 from stagec.onnx.importer.schemas import domain_of, schema_of
 
@@ -71,6 +71,8 @@ def find_converter(domain: str, op_type: str, opset: int, *, is_local: bool) -> 
 @cache
 def built_in(op_type: str, opset: int, domain: str = "") -> Converter | None:
     """The built-in converter, unless this opset's form of the op is too old or too new for it."""
+    if domain in OTHER_DOMAINS:
+        return OTHER_DOMAINS[domain].get(op_type) if schema_of(domain, op_type, opset) else None
     if domain:
         return microsoft.CONVERTERS.get(op_type) if (domain, opset) == microsoft.OPSET else None
     schema, oldest = schema_of("", op_type, opset), schema_of("", op_type, OLDEST_OPSET)

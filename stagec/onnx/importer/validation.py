@@ -7,10 +7,8 @@ such as those whose nodes are not sorted.
 
 from __future__ import annotations
 
-import graphlib
-import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -18,6 +16,8 @@ import onnx
 from stagec.errors import UnsupportedError
 from stagec.ir.limits import MAX_ONNX_NESTING, MAX_ONNX_NODES
 from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.narrow_types import mark_narrow_types
+from stagec.onnx.importer.ordering import sorted_nodes, subgraphs_of
 from stagec.onnx.importer.registry import find_converter
 from stagec.onnx.importer.schemas import (
     OpKey,
@@ -28,15 +28,23 @@ from stagec.onnx.importer.schemas import (
     opsets_of,
     schema_of,
 )
-from stagec.onnx.protos import node_name, text_of
+from stagec.onnx.protos import node_name
 from stagec.support.process import collector_paused
 
 _NODES_SHOWN = 10
+_FOR_ONE_CPU = "com.microsoft.nchwc"
+_FOR_ONE_CPU_HINT = (
+    f"The layout of {_FOR_ONE_CPU} depends on the CPU that wrote the file. "
+    "Load the original model, or one that was optimized with ORT_ENABLE_EXTENDED."
+)
 
 
 @collector_paused()
 def validate_model(model: onnx.ModelProto) -> None:
-    """Refuses a model that is cyclic or too large, or that has ops without a converter."""
+    """Refuses a model that is cyclic or too large, or that has ops without a converter.
+
+    It also marks the nodes that work on narrow types.
+    """
     functions = local_functions(model)
     unsupported: dict[str, list[str]] = defaultdict(list)
     function_sizes: dict[tuple[OpKey, int], int] = {}
@@ -49,7 +57,7 @@ def validate_model(model: onnx.ModelProto) -> None:
         for _, node in sorted_nodes(nodes):
             key = domain, op_type, _ = op_key(node)
             opset = opsets.get(domain, 0)
-            total += sum(count_nodes(g.node, opsets, (*path, None)) for g in _subgraphs(node))
+            total += sum(count_nodes(g.node, opsets, (*path, None)) for g in subgraphs_of(node))
             if find_converter(domain, op_type, opset, is_local=key in functions):
                 continue
             if key in functions:
@@ -72,55 +80,15 @@ def validate_model(model: onnx.ModelProto) -> None:
     if unsupported:
         lines = [f"{op}: {_abridged(names)}" for op, names in sorted(unsupported.items())]
         heading = "the model has unsupported ops; stagec.onnx.register_converter can add them:"
+        if any(op.startswith(_FOR_ONE_CPU) for op in unsupported):
+            lines.append(_FOR_ONE_CPU_HINT)
         raise UnsupportedError("\n  ".join([heading, *lines]))
+    mark_narrow_types(model)
 
 
 def _abridged(names: Sequence[str]) -> str:
     rest = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
     return ", ".join(map(repr, names[:_NODES_SHOWN])) + rest
-
-
-def sorted_nodes(nodes: Sequence[Any]) -> list[tuple[int, Any]]:
-    """The nodes with their positions, each after those that it reads, and else in their order."""
-    producers: dict[str, int] = {}
-    for position, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if name in producers:
-                raise InvalidModelError(f"two nodes give the value {text_of(name)!r}")
-            producers[name] = position
-    sources = [{producers[name] for name in _reads(node) if name in producers} for node in nodes]
-    if all(source < position for position, own in enumerate(sources) for source in own):
-        return list(enumerate(nodes))
-    sorter = graphlib.TopologicalSorter(dict(enumerate(sources)))
-    try:
-        sorter.prepare()
-    except graphlib.CycleError as error:
-        name = node_name(nodes[min(error.args[1])])
-        raise InvalidModelError(f"the graph has a cycle through {name!r}") from None
-    ready: list[int] = []
-    order = []
-    while sorter.is_active():
-        for position in sorter.get_ready():
-            heapq.heappush(ready, position)
-        order.append(heapq.heappop(ready))
-        sorter.done(order[-1])
-    return [(position, nodes[position]) for position in order]
-
-
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
-
-
-def _reads(node: onnx.NodeProto) -> set[str]:
-    """The names that a node needs, with those that its subgraphs take from outside."""
-    names = set(node.input)
-    for graph in _subgraphs(node):
-        own = {entry.name for entry in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        inner_reads = {entry.name for entry in graph.output}.union(*map(_reads, graph.node))
-        names |= inner_reads - own
-    return names
 
 
 def check_node(schema: Any, node: Any, attributes: Mapping[str, Any]) -> None:

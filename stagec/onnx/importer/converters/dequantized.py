@@ -36,7 +36,8 @@ _LEAST_SCALE, _MOST_SCALE = 1e-30, 1e30
 def dequantized(node: OnnxNode, x: Quantized) -> Tensor:
     """The floats of `x`. Later nodes can find the codes behind them."""
     floats = x.floats()
-    if x.codes.values.dtype in ops.BYTES and floats.dtype is DType.float32:
+    is_narrow = x.codes.values.dtype in ops.BYTES or x.codes.values.dtype.is_float
+    if is_narrow and floats.dtype is DType.float32:
         state_of(node).dequantized[traced_value(floats)] = x
     return floats
 
@@ -99,12 +100,14 @@ def _scaled(node: OnnxNode, sums: Tensor, scale: Tensor) -> Tensor:
     return product
 
 
-def _fits_int32(terms: Size) -> bool:
-    return dims.bounds(terms)[1] <= MOST_INT32_TERMS
+def _fits_int32(terms: Size, *factors: Quantized) -> bool:
+    """Whether the factors are integers, and int32 holds a sum of so many of their products."""
+    are_integers = all(x.codes.values.dtype.is_integer for x in factors)
+    return are_integers and dims.bounds(terms)[1] <= MOST_INT32_TERMS
 
 
 def _symmetric_weight(codes: Codes) -> Tensor | None:
-    """The codes as int8, if they are a weight that then has no zero point."""
+    """The codes as int8 or as floats, if they are a weight that then has no zero point."""
     is_weight = isinstance(behind(traced_value(codes.values), View).op, ops.Weight)
     signed = codes.signed()
     return signed.values if is_weight and signed.is_symmetric else None
@@ -116,7 +119,7 @@ def matmul_of(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
     if right is None or b.ndim < 2 or -2 in right.varying_axes() or a.dtype is not b.dtype:
         return F.matmul(*with_common_batch(a, b))
     has_rows = left is not None and a.ndim > 1 and -1 not in left.varying_axes()
-    if left is not None and has_rows and _fits_int32(b.shape[-2]):
+    if left is not None and has_rows and _fits_int32(b.shape[-2], left, right):
         sums = integer_matmul(node, left.codes, right.codes)
         return _scaled(node, sums, left.scale * right.scale)
     if a.ndim < 2 or (codes := _symmetric_weight(right.codes)) is None:
@@ -130,7 +133,8 @@ def conv_of(node: OnnxNode, op: ops.Convolution, x: Tensor, weight: Tensor) -> T
     if filters is None or filters.varying_axes() - {-weight.ndim} or x.dtype is not weight.dtype:
         return emit(op, x, weight)
     scale = per_channel(filters.scale, x)
-    if images and not images.varying_axes() and _fits_int32(dims.product(weight.shape[1:])):
+    terms = dims.product(weight.shape[1:])
+    if images and not images.varying_axes() and _fits_int32(terms, images, filters):
         sums = integer_conv(node, op, images.codes, filters.codes)
         return _scaled(node, sums, images.scale * scale)
     if (codes := _symmetric_weight(filters.codes)) is None:

@@ -9,8 +9,12 @@ from stagec import functional as F
 from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.emit import emit
+from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.onnx.importer.converters.common import aligned, as_float, converts, padded_with_none
+from stagec.onnx.importer.converters.narrow_numbers import to_narrow_float
+from stagec.onnx.importer.narrow_types import NARROW_TYPES
 from stagec.onnx.importer.node import OnnxNode, can_fold_sizes
 from stagec.onnx.importer.schemas import dtype_of
 
@@ -56,7 +60,16 @@ def identity(node: OnnxNode, x: Tensor | list[Tensor]) -> tuple[Tensor | list[Te
 
 @converts("Cast")
 def cast(node: OnnxNode, x: Tensor) -> Tensor:
+    if narrow := NARROW_TYPES.get(node["to"]):
+        return to_narrow_float(x, narrow, bool(node.get("saturate", 1)))
     return convert(x, dtype_of(node["to"]))
+
+
+@converts("BitCast")
+def bit_cast(node: OnnxNode, x: Tensor) -> Tensor:
+    """A bool counts as a uint8 of 0 or 1."""
+    dtype, source = dtype_of(node["to"]), convert(x, DType.uint8) if x.dtype.is_bool else x
+    return convert(emit(ops.BitCast(DType.uint8 if dtype.is_bool else dtype), source), dtype)
 
 
 @converts("CastLike")

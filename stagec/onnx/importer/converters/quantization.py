@@ -15,6 +15,7 @@ from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
+from stagec.ir.block_formats import CODED_GROUP_SIZES
 from stagec.ir.dtypes import DType
 from stagec.onnx.importer.converters.common import (
     along_axis,
@@ -25,7 +26,9 @@ from stagec.onnx.importer.converters.common import (
 from stagec.onnx.importer.converters.convolution import SlidingWindow, convolve_by_matmul
 from stagec.onnx.importer.converters.dequantized import dequantized, quantized
 from stagec.onnx.importer.converters.integer_products import integer_conv, integer_matmul
+from stagec.onnx.importer.converters.narrow_numbers import decoded_rows, saturated, to_narrow_float
 from stagec.onnx.importer.folding import traced_value
+from stagec.onnx.importer.narrow_types import narrow_type_of
 from stagec.onnx.importer.node import OnnxNode, state_of
 from stagec.onnx.importer.quantized import Codes, Quantized, rounded_to
 from stagec.onnx.importer.schemas import dtype_of
@@ -70,20 +73,45 @@ def _broadcastable(node: OnnxNode, x: Tensor, values: Tensor) -> Tensor:
 
 @converts("QuantizeLinear")
 def quantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    precision = dtype_of(node["precision"]) if node["precision"] else scale.dtype
+    shaped, narrow = partial(_broadcastable, node, x), narrow_type_of(node.proto)
+    x, step = convert(x, precision), convert(shaped(scale), precision)
+    if narrow and narrow.held_as.is_float:
+        return to_narrow_float(x / step, narrow, bool(node.get("saturate", 1)))
+    offset = zero_point(node, zero, shaped)
+    if narrow:
+        return saturated(quantized(node, x, step, offset, narrow.held_as), narrow)
     usual = DType.uint8 if zero is None else zero.dtype
     dtype = dtype_of(node["output_dtype"]) if node["output_dtype"] else usual
-    precision = dtype_of(node["precision"]) if node["precision"] else scale.dtype
-    shaped = partial(_broadcastable, node, x)
-    step, offset = convert(shaped(scale), precision), zero_point(node, zero, shaped)
-    return quantized(node, convert(x, precision), step, offset, dtype)
+    return quantized(node, x, step, offset, dtype)
 
 
 @converts("DequantizeLinear")
 def dequantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = dtype_of(node["output_dtype"]) if node["output_dtype"] else scale.dtype
+    if dtype.widened is DType.float32 and _is_matrix_in_blocks(node, x, scale):
+        return convert(_decoded(node, x, scale, zero), dtype)
     shaped = partial(_broadcastable, node, x)
-    codes, step = codes_of(node, x, zero, shaped), convert(shaped(scale), dtype.widened)
+    codes = Codes(x) if x.dtype.is_float else codes_of(node, x, zero, shaped)
+    step = convert(shaped(scale), dtype.widened)
     return convert(dequantized(node, Quantized(codes, step)), dtype)
+
+
+def _is_matrix_in_blocks(node: OnnxNode, x: Tensor, scale: Tensor) -> bool:
+    """Whether `x` is a weight whose blocks suit the kernels of block formats."""
+    size = node["block_size"]
+    is_matrix = isinstance(traced_value(x).op, ops.Weight) and x.ndim == scale.ndim == 2
+    return is_matrix and x.dtype in ops.BYTES and bool(size) and size % CODED_GROUP_SIZES[0] == 0
+
+
+def _decoded(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    narrow, is_by_rows = narrow_type_of(node.proto), as_axis(node["axis"], 2) == 1
+
+    def turned(matrix: Tensor) -> Tensor:
+        return matrix if is_by_rows else matrix.T
+
+    bits, offset = narrow.bits if narrow else 8, codes_of(node, x, zero, turned).zero
+    return turned(decoded_rows(turned(x), bits, node["block_size"], turned(scale), offset))
 
 
 def _range_of(x: Tensor) -> tuple[Tensor, Tensor]:

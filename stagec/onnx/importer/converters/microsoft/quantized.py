@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 from stagec import functional as F
-from stagec.errors import UnsupportedError
 from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import DType
 from stagec.onnx.importer.converters import convolution, quantization
 from stagec.onnx.importer.converters.common import Converter, aligned, padded_with_none
+from stagec.onnx.importer.converters.microsoft import norms
 from stagec.onnx.importer.converters.quantization import codes_of, per_column, zero_point
-from stagec.onnx.importer.node import OnnxNode
+from stagec.onnx.importer.node import OnnxNode, standard_op
 from stagec.onnx.importer.quantized import Quantized, rounded_to
 
 
@@ -29,13 +29,35 @@ def _on_floats(function: Callable[..., Tensor], arity: int = 1) -> Callable[...,
     """The converter of an op that dequantizes its operands, and quantizes what `function` gives."""
 
     def converter(node: OnnxNode, *inputs: Any) -> Tensor:
-        if node["channels_last"]:
-            raise UnsupportedError("channels_last is not supported")
         *given, scale, zero = padded_with_none(inputs, 3 * arity + 2)
         operands = [_floats(node, *given[i : i + 3]) for i in range(0, len(given), 3)]
         return _codes(node, function(node, *operands), inputs[0].dtype, scale, zero)
 
     return converter
+
+
+def _in_any_layout(converter: Converter, is_last: bool = False) -> Converter:
+    """Lets a converter take and give images whose channels are last, if the node says so."""
+
+    def moving_channels(node: OnnxNode, x: Tensor, *inputs: Any) -> Any:
+        if not node.get("channels_last", is_last):
+            return converter(node, x, *inputs)
+        return F.moveaxis(converter(node, F.moveaxis(x, -1, 1), *inputs), 1, -1)
+
+    return moving_channels
+
+
+def _conv(node: OnnxNode, *inputs: Any) -> Tensor:
+    attributes = {name: x for name, x in node.attributes.items() if name != "channels_last"}
+    return standard_op(node, "QLinearConv", *inputs, **attributes)
+
+
+def _embed(node: OnnxNode, ids: Tensor, segment_ids: Tensor | None, *inputs: Any) -> Any:
+    """The codes of three tables, gamma and beta come first, then a mask, scales and zero points."""
+    given = padded_with_none(inputs, 16)
+    parts = zip(given[:5], given[6:11], given[11:], strict=True)
+    floats = [None if x is None else _floats(node, x, scale, zero) for x, scale, zero in parts]
+    return norms.embed_layer_norm(node, ids, segment_ids, *floats, given[5])
 
 
 def _softmax(node: OnnxNode, x: Tensor) -> Tensor:
@@ -88,8 +110,11 @@ CONVERTERS: dict[str, Converter] = {
     "QLinearSigmoid": _on_floats(lambda _, x: F.sigmoid(x)),
     "QLinearLeakyRelu": _on_floats(lambda node, x: F.leaky_relu(x, node.get("alpha", 0.01))),
     "QLinearSoftmax": _on_floats(_softmax),
-    "QLinearAveragePool": _on_floats(convolution.average_pool),
-    "QLinearGlobalAveragePool": _on_floats(convolution.global_pool),
+    "QLinearAveragePool": _in_any_layout(_on_floats(convolution.average_pool)),
+    "QLinearGlobalAveragePool": _in_any_layout(_on_floats(convolution.global_pool)),
+    "QLinearConv": _in_any_layout(_conv),
+    "NhwcMaxPool": _in_any_layout(convolution.max_pool, is_last=True),
+    "QEmbedLayerNormalization": _embed,
     "QLinearConcat": _concat,
     "QLinearWhere": _where,
     "QGemm": _gemm,

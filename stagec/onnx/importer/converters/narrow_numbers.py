@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
+from functools import partial, reduce
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +15,8 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
+from stagec.ir.ops import coded
+from stagec.onnx.importer.converters.terms import traced_by_terms
 from stagec.onnx.importer.narrow_types import NarrowType
 
 _FLOAT64_EXPONENT = 0x7FF << 52
@@ -58,9 +60,8 @@ def packed(codes: Tensor, bits: int) -> Tensor:
 
 def unpacked(data: Tensor, bits: int) -> Tensor:
     """The inverse of `packed`."""
-    shifts = emit(ops.Constant.of(np.arange(0, 8, bits, dtype=np.uint8)))
-    codes = (data[..., None] >> shifts) & ((1 << bits) - 1)
-    return F.reshape(codes, (*data.shape[:-1], data.shape[-1] * shifts.size))
+    codes: Tensor = traced_by_terms(partial(coded.unpacked, bits=bits), data)
+    return codes
 
 
 def decoded_rows(codes: Tensor, bits: int, size: int, scales: Tensor, zero: Tensor | int) -> Tensor:

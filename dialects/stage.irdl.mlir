@@ -137,6 +137,16 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // The bits of `x` as a `dtype` of the same size. Neither may be bool.
+  irdl.operation @bit_cast {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.dtype = irdl.base "#builtin.type"
+    irdl.attributes {"dtype" = %attr.dtype}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // The elementwise function of this name.
   irdl.operation @bitwise_and {
     %x = irdl.base "!builtin.tensor"
@@ -495,6 +505,28 @@ irdl.dialect @stage {
     %attr.convention = irdl.any_of(%attr.convention.0, %attr.convention.1)
     %attr.fill = irdl.base "#builtin.float"
     irdl.attributes {"axes" = %attr.axes, "sizes" = %attr.sizes, "scales" = %attr.scales, "mode" = %attr.mode, "coordinates" = %attr.coordinates, "rounding" = %attr.rounding, "cubic_coefficient" = %attr.cubic_coefficient, "antialias" = %attr.antialias, "excludes_outside" = %attr.excludes_outside, "convention" = %attr.convention, "fill" = %attr.fill}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The float32 rows `(code - zero) * scale`, which have `depth` elements each.
+  //
+  // A row of the uint8 `packed` has whole blocks of codes, which fill each byte from its low bits.
+  // `scales` and `zeros` are floats, with a column for each block. Without `zeros`, each is half the
+  // range of a code. If it `allows_rounding`, a CPU may round each block of what multiplies these
+  // rows to 8 bits.
+  irdl.operation @decode_blocks {
+    %packed = irdl.base "!builtin.tensor"
+    %scales = irdl.base "!builtin.tensor"
+    %zeros = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(packed: %packed, scales: %scales, zeros: variadic %zeros)
+    %attr.bits = irdl.base "#builtin.integer"
+    %attr.block_size = irdl.base "#builtin.integer"
+    %attr.depth = irdl.base "#builtin.integer"
+    %attr.allows_rounding.0 = irdl.is true
+    %attr.allows_rounding.1 = irdl.is false
+    %attr.allows_rounding = irdl.any_of(%attr.allows_rounding.0, %attr.allows_rounding.1)
+    irdl.attributes {"bits" = %attr.bits, "block_size" = %attr.block_size, "depth" = %attr.depth, "allows_rounding" = %attr.allows_rounding}
     %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)
   }
@@ -1198,6 +1230,20 @@ irdl.dialect @stage {
   irdl.operation @pack_blocks {
     %rows = irdl.base "!builtin.tensor"
     irdl.operands(rows: %rows)
+    %attr.format = irdl.base "#builtin.string"
+    %attr.lanes = irdl.base "#builtin.integer"
+    irdl.attributes {"format" = %attr.format, "lanes" = %attr.lanes}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The rows of codes that `DecodeBlocks` takes, one for each column, as panels. None is rounded.
+  //
+  // The `fields` have the format's dtype, and the shape `[fields, columns, groups]`.
+  irdl.operation @pack_codes {
+    %packed = irdl.base "!builtin.tensor"
+    %fields = irdl.base "!builtin.tensor"
+    irdl.operands(packed: %packed, fields: %fields)
     %attr.format = irdl.base "#builtin.string"
     %attr.lanes = irdl.base "#builtin.integer"
     irdl.attributes {"format" = %attr.format, "lanes" = %attr.lanes}

@@ -6,6 +6,7 @@ from stagec.compiler import STEP_NAMES
 from stagec.compiler.passes.bfloat16 import round_operands
 from stagec.compiler.passes.channel_norms import expand_channel_norms
 from stagec.compiler.passes.checks import insert_index_checks, place_size_checks
+from stagec.compiler.passes.coded import keep_codes
 from stagec.compiler.passes.contracts import check_input
 from stagec.compiler.passes.decompose import decompose
 from stagec.compiler.passes.depthwise import choose_depthwise
@@ -76,6 +77,7 @@ def _schedule(module: Module, target: Target, log: StepLog) -> Schedule:
 
     graph = choose_resize_layouts(graph)
     graph = choose_recurrences(graph, target)
+    graph = keep_codes(graph, target)
     graph = round_operands(graph, module.quantization)
     if isinstance(target, CpuTarget):
         if not outruns_winograd(module.quantization, target):

@@ -13,9 +13,11 @@ from stagec.ir.op import Op
 from stagec.ir.op import Pointwise as Pointwise
 from stagec.ir.ops.activations import *
 from stagec.ir.ops.attention import *
+from stagec.ir.ops.bits import *
 from stagec.ir.ops.blocks import *
 from stagec.ir.ops.buffers import *
 from stagec.ir.ops.channel_norms import *
+from stagec.ir.ops.coded import *
 from stagec.ir.ops.compaction import *
 from stagec.ir.ops.control import *
 from stagec.ir.ops.convolution import *

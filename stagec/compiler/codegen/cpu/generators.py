@@ -51,6 +51,7 @@ GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.BlockLookup: _imported_on_use("blocks.lookup", "emit_block_lookup"),
     ops.FitBlocks: _imported_on_use("blocks.fitting", "emit_fit_blocks"),
     ops.PackBlocks: _imported_on_use("blocks.packing", "emit_pack_blocks"),
+    ops.PackCodes: _imported_on_use("blocks.coded", "emit_pack_codes"),
     ops.GroupedMatMul: _imported_on_use("grouped_matmul", "emit_grouped_matmul"),
     ops.RoundGroups: _imported_on_use("rounding", "emit_round_groups"),
     ops.WinogradConv: _imported_on_use("winograd", "emit_winograd"),

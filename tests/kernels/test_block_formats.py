@@ -44,7 +44,8 @@ def check_exact(format, level=None):
     odd[:, 303] = np.inf, 2.0**110, 2.0**-100
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(run(odd)[0], odd[:, [303]] * w[:, 303])
-    assert stored_bytes(run) <= 1.07 * w.nbytes * 96 / 75
+    # The widest panels hold 96 columns, and a group's scale and offset take a byte each.
+    assert stored_bytes(run) <= (1.2 if format == "Q2_K" else 1.04) * w.nbytes * 96 / 75
 
 
 def check_rounded(format, level=None):

@@ -119,6 +119,7 @@ class SumOfPositives(Unary):
 
 
 @pytest.mark.sweep
+@pytest.mark.cpu_only
 def test_extension_ops_take_late_sizes():
     def fn(x):
         kept = x[x > 0]

@@ -29,6 +29,7 @@ def test_the_graph_means_what_numpy_does(number):
 
 
 @pytest.mark.sweep
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("path", paths.LATE_PATHS)
 @pytest.mark.parametrize("number", range(2))
 def test_each_path(number, path):

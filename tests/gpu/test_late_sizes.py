@@ -224,7 +224,7 @@ def test_a_size_that_cannot_be_allocated_leaves_the_gpu_usable():
     with simulated_gpus(memory_bytes=1 << 20) as (gpu, _):
         run = ramp()
         for n in (100_000, 2**40, 2**62):  # The first fails only at its second value.
-            with pytest.raises(OutOfMemoryError, match=r"depends on data|overflows") as caught:
+            with pytest.raises(OutOfMemoryError, match=r"no memory for int64|overflows") as caught:
                 run(X, n)
             allocator.release_cache(gpu)
             assert gpu.allocated_bytes < 4096, caught

@@ -26,6 +26,8 @@ from stagec.frontend.functions.neural import *
 from stagec.frontend.functions.padding import *
 from stagec.frontend.functions.pooling import *
 from stagec.frontend.functions.predicates import *
+from stagec.frontend.functions.ranges import *
+from stagec.frontend.functions.repeating import *
 from stagec.frontend.functions.resampling import *
 from stagec.frontend.functions.scanning import *
 from stagec.frontend.functions.searching import *

@@ -21,6 +21,7 @@ from stagec.onnx.importer.cases import Undecided, current_case
 from stagec.onnx.importer.errors import InvalidModelError, naming_in_errors
 from stagec.onnx.importer.folding import traced_value
 from stagec.onnx.importer.node import OnnxNode, describe
+from stagec.onnx.importer.ordering import sorted_nodes
 from stagec.onnx.importer.packed import Packed
 from stagec.onnx.importer.precision import (
     Unrounded,
@@ -35,7 +36,7 @@ from stagec.onnx.importer.precision import (
 from stagec.onnx.importer.registry import built_in, find_converter
 from stagec.onnx.importer.schemas import Opsets, body_of, has_body, op_key, opsets_of, schema_of
 from stagec.onnx.importer.state import Entry, ModelState
-from stagec.onnx.importer.validation import check_node, sorted_nodes
+from stagec.onnx.importer.validation import check_node
 from stagec.onnx.protos import node_name, text_of, value_info
 
 #: What a converter's own code raises when a node's ranks or attributes are not as ONNX demands.

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from functools import reduce
+from collections.abc import Sequence
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from stagec import functional as F
-from stagec.errors import UnsupportedError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis, one_of
 from stagec.frontend.functions.casts import convert
@@ -176,63 +173,3 @@ def affine_grid(node: OnnxNode, theta: Tensor, size: Tensor) -> Tensor:
         span = dims.maximum(count - 1, 1) if node["align_corners"] else count
         grid = grid + matrices[..., column] * (doubled / span)
     return grid
-
-
-class _Tap(NamedTuple):
-    """An element that a sample reads along one axis."""
-
-    place: Tensor
-    weight: Tensor
-    is_inside: Tensor
-
-
-def _tap(place: Tensor, weight: Tensor, size: Size) -> _Tap:
-    index = F.clip(F.astype(place, DType.int64), 0, size - 1)
-    return _Tap(index, weight, (place >= 0) & (place < size))
-
-
-def _weighted_corners(
-    image: Tensor, batch_indices: Tensor, axes: Sequence[Sequence[_Tap]]
-) -> Iterator[Tensor]:
-    """Each choice of a tap on every axis, weighted, from an image whose channels are last.
-
-    A weight of 0 would not hide an infinite element, so one outside the image is replaced.
-    """
-    for corner in itertools.product(*axes):
-        indices, weights, insides = zip(*corner, strict=True)
-        element = emit(ops.Gather(0), image, batch_indices, *indices)
-        weighted = element * reduce(F.multiply, weights)[..., None]
-        yield F.where(reduce(F.logical_and, insides)[..., None], weighted, 0)
-
-
-def _region_taps(node: OnnxNode, ends: Tensor, bins: int, size: Size) -> list[_Tap]:
-    """The two taps of `[regions, bins, samples]` along one axis, from `[regions, 2]` ends."""
-    modes, samples = ("output_half_pixel", "half_pixel"), node["sampling_ratio"]
-    mode = one_of(node.get("coordinate_transformation_mode", modes[0]), modes, "the mode")
-    ends = ends * node["spatial_scale"] - (0.5 if mode == "half_pixel" else 0)
-    start, extent = ends[:, 0, None, None], (ends[:, 1] - ends[:, 0])[:, None, None]
-    width = (extent if mode == "half_pixel" else F.maximum(extent, 1)) / bins
-    bin, sample = (convert(n, ends.dtype) for n in (views.positions(bins, 1), F.arange(samples)))
-    at = start + bin * width + (sample + 0.5) * width / samples
-    at = F.where((at >= -1) & (at <= size), F.clip(at, 0, size - 1), size)
-    low = F.floor(at)
-    return [_tap(low, 1 - (at - low), size), _tap(low + 1, at - low, size)]
-
-
-@converts("RoiAlign")
-def roi_align(node: OnnxNode, x: Tensor, regions: Tensor, images: Tensor) -> Tensor:
-    """As ONNX has it, the "max" of a sample is that of its four weighted taps."""
-    if node["sampling_ratio"] <= 0:
-        raise UnsupportedError("without a sampling_ratio, its number of samples depends on data")
-    _, _, height, width = x.shape
-    regions = convert(regions, x.dtype)
-    rows = _region_taps(node, regions[:, 1::2], node["output_height"], height)
-    columns = _region_taps(node, regions[:, ::2], node["output_width"], width)
-    axes = [
-        [_Tap(*(part[..., None, None] for part in tap)) for tap in rows],
-        [_Tap(*(part[:, None, None] for part in tap)) for tap in columns],
-    ]
-    terms = _weighted_corners(F.moveaxis(x, 1, -1), images.reshape(images.size, 1, 1, 1, 1), axes)
-    is_mean = one_of(node["mode"], ("avg", "max"), "mode") == "avg"
-    combine, pool = (F.add, F.mean) if is_mean else (F.maximum, F.max)
-    return F.moveaxis(pool(reduce(combine, terms), (2, 4)), -1, 1)

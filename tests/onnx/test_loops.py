@@ -98,3 +98,16 @@ def test_an_axis_that_differs_from_turn_to_turn():
         => (bool d, float[] t) { d = Identity(c)  a = Gather(axes, i)  t = CumSum(s, a) }> }"""
     calls = ([sample(2, 3), axes] for axes in (ints(1, 1), ints(1, 1, 1), ints(0, 1), ints()))
     assert_agrees(parsed(text), *calls)
+
+
+def test_nested_loops_are_traced_once():
+    nodes, calls = "t0 = my.Same(s0)", []
+    for level in range(8):
+        body = "b (int64 i#, bool c#, float[] s#) => (bool c#, float[] t#)".replace("#", str(level))
+        nodes = f"t{level + 1} = Loop(k, yes, s{level + 1}) <body = {body} {{ {nodes} }}>"
+    stagec.onnx.register_converter("Same", domain="my")(lambda node, x: calls.append(x) or x)
+    try:
+        stagec.onnx.load(_model(f"s8 = Identity(x)  {nodes}  y = Identity(t8)"))
+    finally:
+        stagec.onnx.unregister_converter("Same", domain="my")
+    assert len(calls) == 1

@@ -118,8 +118,13 @@ class _Loop:
     ) -> None:
         self._node, self._step, self._trips, self._first = node, step, trips, first
         self._forms = forms_of(state)
-        while (forms := self._dry_run()) != self._forms:
-            self._forms = forms
+        self._may_stop, self._row_types = True, list[ShapedType]()
+        #: Whether the latest trace of a turn has given a condition that is always true.
+        self._always_goes_on = False
+        # A dry run doubles the traces at each level of nested loops, so plain loops go without.
+        if node.output_count > len(state) or any(form.kind is not Tensor for form in self._forms):
+            while (forms := self._dry_run()) != self._forms:
+                self._forms = forms
 
     def _dry_run(self) -> list[Form]:
         """Traces a turn into a graph that is dropped. Gives the forms that hold the next state."""
@@ -132,19 +137,18 @@ class _Loop:
         with tracing(scope):
             state = [form.made_by(placeholder) for form in self._forms]
             turn = self._turn(placeholder(Part(DType.int64, ())), state)
-            again = self._node.known(turn.again)
-        self._may_stop = again is None or not again.item()
+        self._may_stop = not self._always_goes_on
         self._row_types = [x.type for x in turn.rows]
         return common_forms(self._forms, forms_of(turn.state))
 
     def _turn(self, number: Tensor, state: Sequence[Any]) -> Turn:
         with current_case().within(None), state_of(self._node).keys.apart(number):
-            return self._step(number, *state)
+            turn = self._step(number, *state)
+        self._always_goes_on = bool(self._node.known(turn.again))
+        return turn
 
     def run(self, holds: Tensor, state: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
         """The last state, and the stacks."""
-        if self._trips is None and not self._may_stop and self._node.known(holds):
-            raise InvalidModelError("it has no trip count and a true condition, so it never ends")
         number = F.asarray(self._first, dtype=DType.int64)
         start = _Carry(number, holds, carried(self._forms, state), [])
         sizes = [size for type in self._row_types for size in type.shape]
@@ -155,6 +159,8 @@ class _Loop:
             enter = dims.by_form(lambda: self._from_first_turn(start, count))
             skip = dims.by_form(lambda: self._skip(start))
             tensors, stacks = F.cond(self._test(start), enter, skip)
+        if self._trips is None and self._always_goes_on and self._node.known(holds):
+            raise InvalidModelError("it has no trip count and a true condition, so it never ends")
         return restored(self._forms, tensors), stacks
 
     def _test(self, carry: _Carry) -> Tensor:
@@ -162,17 +168,17 @@ class _Loop:
 
     def _advance(self, carry: _Carry) -> _Carry:
         again, state, rows = self._turn(carry.number, restored(self._forms, carry.state))
-        self._check_as_in_dry_run(again, state)
+        self._check_as_planned(state)
         place, store = carry.number - self._first, ops.Scatter(0, "replace")
         stacks = [emit(store, *pair, place) for pair in zip(carry.stacks, rows, strict=True)]
         return _Carry(carry.number + 1, again, carried(self._forms, state), stacks)
 
-    def _check_as_in_dry_run(self, again: Tensor, state: Sequence[Any]) -> None:
-        """Sizes that the dry run has left open may decide a branch against its guess."""
+    def _check_as_planned(self, state: Sequence[Any]) -> None:
+        """A turn may change a rank, or have sizes that decide a branch against the dry run."""
         pairs = zip(self._forms, common_forms(self._forms, forms_of(state)), strict=True)
         if any(old != new for old, new in pairs if new.kind is Packed):
             raise NoCommonForm
-        if not self._may_stop and not self._node.known(again):
+        if not (self._may_stop or self._always_goes_on):
             raise NoCommonForm
 
     def _stacking(

@@ -241,6 +241,13 @@ def test_a_range_whose_span_wraps_around_is_refused_unless_it_is_empty():
         assert run(np.int64(ends)).tolist() == list(range(*ends))
 
 
+def test_an_unsigned_end_is_not_taken_for_a_negative_one():
+    run = compilation.compile(lambda end: F.arange(end))(TensorType("uint64", []))
+    assert run(np.uint64(2)).tolist() == [0, 1]
+    with pytest.raises(ShapeError, match=r"below 2\*\*63"):
+        run(np.uint64(2**63))
+
+
 def test_a_size_out_of_its_scope_breaks_the_contract():
     size, graph = dims.late_dim(0), Graph("main", [COUNT])
     graph.results = graph.add(ops.Iota(size)).outputs

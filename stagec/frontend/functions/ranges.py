@@ -122,8 +122,13 @@ def _read_steps(start: Operand, stop: Operand, step: Operand) -> Size:
         is_empty = where(gap > 0, first >= end, first <= end)
         steps = where(is_empty, 0, -((first - end) // where(is_valid, gap, 1)))
         is_valid &= is_empty | (steps > 0)  # Otherwise the distance of the ends has wrapped around.
+        for number, signed in zip(given, (first, end, gap), strict=True):
+            if dtype_of(number) is DType.uint64:
+                is_valid &= signed >= 0
     count = convert(where(is_valid, steps, -1), DType.int64)
-    reason = "arange needs a step that is not zero, and a finite length, over less than 2**63"
+    reason = (
+        "arange needs a step that is not zero, and a finite length, with ends and span below 2**63"
+    )
     return read_size(count, reason)
 
 

@@ -8,6 +8,7 @@ the sizes of the graph that launches it. The dims of the entry's arguments are k
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from stagec.errors import InvalidValueError
@@ -15,7 +16,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Atom, Dim, Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op
-from stagec.ir.ops import Kernel, Reshape
+from stagec.ir.ops import Call, Kernel, Reshape
 from stagec.ir.types import ShapedType
 
 
@@ -222,3 +223,32 @@ def separate_sizes(entry: Graph) -> Graph:
             count += len(own_sizes(graph))
         successors[graph] = renumbered(graph, firsts[graph.digest], successors)
     return successors[entry]
+
+
+def with_entry_sizes(entry: Graph) -> Graph:
+    """Gives a body the entry's names for its size parameters, if every site passes the same ones.
+
+    Passing them then changes no size, and equal kernels of different bodies have equal types. The
+    sizes must be separate beforehand.
+    """
+    passed: dict[Graph, set[tuple[Size, ...] | None]] = defaultdict(set)
+    for graph in entry.reachable():
+        for node in graph.nodes:
+            is_plain = graph is entry and isinstance(node.op, Call)
+            for callee in node.op.graphs:
+                passed[callee].add(node.op.sizes if is_plain else None)
+    successors: dict[Graph, Graph] = {}
+    for graph in entry.reachable():
+        sizes = passed[graph].pop() if len(passed[graph]) == 1 else None
+        if sizes and _are_alike(sizes, graph.size_parameters):
+            renaming = Renaming().pass_in(graph.size_parameters, sizes)
+            successors[graph] = renaming.graph(graph, successors)
+        else:
+            successors[graph] = graph.with_callees(successors)
+    return successors[entry]
+
+
+def _are_alike(sizes: Sequence[Size], parameters: Sequence[Dim]) -> bool:
+    """Whether `sizes` are distinct late symbols, with the bounds of the `parameters`."""
+    have_same_bounds = list(map(dims.bounds, sizes)) == list(map(dims.bounds, parameters))
+    return have_same_bounds and list(sizes) == dims.late_dims(*sizes)

@@ -15,7 +15,7 @@ from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
 from stagec.ir.ops.indexing import IndexRange
 from stagec.ir.rules import Check
-from stagec.ir.scopes import has_late_sizes, separate_sizes
+from stagec.ir.scopes import has_late_sizes, separate_sizes, with_entry_sizes
 
 Checks: TypeAlias = dict[Check, Location | None]
 
@@ -29,7 +29,8 @@ def place_size_checks(entry: Graph) -> tuple[Graph, Checks]:
     A check that names a late size becomes a node just before the one that needs it. Later passes
     may drop the nodes that imply a check, so this one comes first.
     """
-    entry = separate_sizes(entry)
+    if has_late_sizes(entry):
+        entry = with_entry_sizes(separate_sizes(entry))
     needed: dict[Graph, Checks] = {}
     for graph in entry.reachable():
         needed[graph] = size_checks_of(graph.nodes, needed.__getitem__)

@@ -234,9 +234,9 @@ def with_entry_sizes(entry: Graph) -> Graph:
     passed: dict[Graph, set[tuple[Size, ...] | None]] = defaultdict(set)
     for graph in entry.reachable():
         for node in graph.nodes:
-            is_plain = graph is entry and isinstance(node.op, Call)
+            sizes = node.op.sizes if graph is entry and isinstance(node.op, Call) else None
             for callee in node.op.graphs:
-                passed[callee].add(node.op.sizes if is_plain else None)
+                passed[callee].add(sizes)
     successors: dict[Graph, Graph] = {}
     for graph in entry.reachable():
         sizes = passed[graph].pop() if len(passed[graph]) == 1 else None

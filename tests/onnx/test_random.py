@@ -146,6 +146,7 @@ def test_what_leaves_the_graph_takes_the_seed_as_an_input(tmp_path):
 
 
 @sweep
+@pytest.mark.cpu_only
 def test_the_command_line_feeds_the_seed_unless_it_compiles(tmp_path):
     model, x = str(tmp_path / "noisy.onnx"), str(tmp_path / "x.npy")
     onnx.save(parsed(NOISY), model)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
@@ -23,6 +24,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("stagec")
+# Hypothesis mixes the literals of the loaded modules into its draws, which would then change with
+# the order of the tests and with every edit. It has no setting for that.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_addoption(parser):

@@ -86,7 +86,9 @@ def assert_agree(name, call, actual, expected):
     near_zero = 8 * facts.eps if name in ("linspace", "logaddexp") else 4 * facts.smallest_subnormal
     np.testing.assert_allclose(actual, expected, 16 * facts.eps, near_zero)
     # The reference adds an initial zero to the totals, which NumPy does not.
-    if name not in ANY_ZERO and not call.kwargs.get("include_initial"):
+    # NumPy takes a power of 0.5 as a root, which keeps a negative zero against the standard.
+    is_root = "pow" in name and any(np.any(x == 0.5) for x in call.args)
+    if name not in ANY_ZERO and not call.kwargs.get("include_initial") and not is_root:
         zeros = (expected == 0) & (actual == 0)
         np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
 
@@ -117,6 +119,10 @@ def test_a_running_total_keeps_the_sign_of_zero(length):
     x[-2] = 0
     assert F.cumulative_sum(x).to_numpy().tobytes() == np.cumsum(x).tobytes()
     assert not np.signbit(F.sum(x[:-3]).item())
+
+
+def test_half_a_power_of_a_negative_zero_is_positive():
+    assert not np.signbit(F.pow(np.float32([-0.0]), 0.5).item())
 
 
 def test_only_what_the_manual_lists_is_left_out():

@@ -14,10 +14,9 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
-from stagec.ir.op import Composite, Op
-from stagec.ir.ops.terms import Term
 from stagec.onnx.importer.converters.common import converts, per_channel
 from stagec.onnx.importer.converters.dequantized import conv_of
+from stagec.onnx.importer.converters.terms import traced_by_terms
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode, fixed_size
 
@@ -141,17 +140,9 @@ def conv_transpose(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | Non
     sliding = sliding._replace(after=tuple(map(dims.subtract, sliding.after, extra)))
     kind = ops.TRANSPOSED_CONVOLUTIONS.get(rank, ops.TransposedConvolution)
     op = kind(*sliding.movement, node["group"])
-    apply = emit if rank in ops.TRANSPOSED_CONVOLUTIONS else _decomposed
-    return _with_bias(apply(op, x, weight), bias)
-
-
-def _decomposed(op: Composite, *operands: Any) -> Any:
-    """Traces the definition of an op that the dialect lacks. Tensors stand in for its values."""
-
-    def add(part: Op, inputs: Sequence[Any]) -> Any:
-        return emit(part, *inputs)
-
-    return op.decompose(*(Term(add, x) for x in operands)).value
+    if rank in ops.TRANSPOSED_CONVOLUTIONS:
+        return _with_bias(emit(op, x, weight), bias)
+    return _with_bias(traced_by_terms(op.decompose, x, weight), bias)  # The dialect lacks this op.
 
 
 def _with_output_cropping(

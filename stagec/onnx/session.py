@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from stagec.errors import DeviceError, InvalidArgumentError
+from stagec.errors import DeviceError, InvalidArgumentError, InvalidTypeError
 from stagec.graph.core.seeds import Seeds
 from stagec.graph.errors import check_type, checked_int
 from stagec.graph.running import refusing_inputs
@@ -66,7 +66,8 @@ class InferenceSession:
 
     `path_or_bytes` is anything that `load` takes. Of `sess_options`, only `intra_op_num_threads`
     counts. The model runs on a GPU if `"CUDAExecutionProvider"` comes before the CPU's in
-    `providers`, and there is one. Any other provider is passed over.
+    `providers`, and there is one. Any other provider is passed over, as are the keyword-only
+    arguments, which steer ONNX Runtime's own work.
 
     One program serves all sizes. If a rank, an axis or a broadcast depends on the inputs, each case
     is compiled when a run first meets it. Many threads may call `run` at once.
@@ -78,8 +79,14 @@ class InferenceSession:
         sess_options: Any = None,
         providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        disabled_optimizers: object = None,
+        enable_fallback: object = None,
+        read_config_from_model: object = None,
     ) -> None:
         self._options = SessionOptions() if sess_options is None else sess_options
+        if not hasattr(self._options, "intra_op_num_threads"):
+            raise InvalidTypeError(f"sess_options must be SessionOptions, not {sess_options!r:.80}")
         self._threads = checked_int(self._options.intra_op_num_threads, "intra_op_num_threads", 0)
         self._device = _first_device(providers or (), provider_options or ())
         source = ModelSource(path_or_bytes)

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import stagec
-from stagec.errors import InvalidArgumentError
+from stagec.errors import InvalidArgumentError, InvalidTypeError
 from stagec.onnx import InferenceSession, SessionOptions
 from stagec.support import config
 from tests.helpers import assert_close, sample
@@ -37,6 +37,16 @@ def test_it_describes_the_model_as_onnx_runtime_does(model):
     for name, value in asdict(ours.get_modelmeta()).items():
         assert getattr(theirs.get_modelmeta(), name) == value
     assert ours.get_providers() == ["CPUExecutionProvider"]
+
+
+def test_it_takes_the_keywords_of_onnx_runtime(model):
+    session = InferenceSession(model, disabled_optimizers=["ConstantFolding"], enable_fallback=0)
+    assert session.run(["y"], {"x": [[[1, 1]]]})[0].tolist() == [[[2, 3]]]
+
+
+def test_providers_in_the_place_of_the_options_are_refused(model):
+    with pytest.raises(InvalidTypeError, match="sess_options must be SessionOptions"):
+        InferenceSession(model, ["CPUExecutionProvider"])
 
 
 def test_it_gives_the_named_outputs_as_arrays_of_the_callers_own(model):

@@ -190,6 +190,13 @@ def test_grouped_attention_appends_to_each_row_at_its_own_length():
     assert op_counts(graph)["Attention"] == 1
 
 
+@pytest.mark.parametrize(
+    "settings", ["", pytest.param(", softcap = 2.0, local_window_size = 2", marks=sweep)]
+)
+def test_no_token_of_a_first_prompt_sees_its_padding(settings):
+    grouped(settings, 5, 0, [5, 2])
+
+
 @sweep
 @pytest.mark.parametrize(("count", "past", "ends"), [(4, 0, [4, 4]), (3, 4, [7]), (1, 9, [5, 7])])
 @pytest.mark.parametrize(
@@ -216,6 +223,13 @@ def test_grouped_attention_in_its_other_forms(settings, more, count, past, ends)
 def test_what_a_converter_does_not_know_is_refused(node, message):
     with pytest.raises(UnsupportedError, match=message):
         stagec.onnx.load(model_of(f"y = com.microsoft.{node}", {"x": floats(2, 2, 2)}))
+
+
+def test_a_model_need_not_import_the_domain():
+    inputs = {"x": floats(2, 16)}
+    model = model_of("y = com.microsoft.Gelu(x)", inputs)
+    del model.opset_import[1:]
+    assert_close(run(model, inputs)[1][0], by_onnx_runtime(model, inputs)[0])
 
 
 def test_a_missing_attribute_is_named():

@@ -74,7 +74,9 @@ def built_in(op_type: str, opset: int, domain: str = "") -> Converter | None:
     if domain in OTHER_DOMAINS:
         return OTHER_DOMAINS[domain].get(op_type) if schema_of(domain, op_type, opset) else None
     if domain:
-        return microsoft.CONVERTERS.get(op_type) if (domain, opset) == microsoft.OPSET else None
+        # ONNX Runtime's optimizer may leave its domain out of the model's opsets, which gives 0.
+        is_known = (domain, opset or 1) == microsoft.OPSET
+        return microsoft.CONVERTERS.get(op_type) if is_known else None
     schema, oldest = schema_of("", op_type, opset), schema_of("", op_type, OLDEST_OPSET)
     if schema is None:
         return microsoft.IN_STANDARD_DOMAIN.get(op_type)

@@ -78,6 +78,7 @@ def group_query_attention(
     """A first prompt, which is as long as the total, starts at 0 in each row and is padded behind.
 
     Of its `position_ids`, only the first counts. Later tokens end at their row's `last_positions`.
+    A padding token sees the keys that its row's last real token sees.
     """
     refuse(qk_output=qk_output, sliding_window_cache=sliding_window_cache)
     refuse(bidirectional_form=not causal, quantized_cache={k_quant_type, v_quant_type} != {"NONE"})
@@ -107,18 +108,18 @@ def group_query_attention(
 
     if head_sink is None and smooth_softmax == 1:
         head_sink = F.zeros((num_heads,))
-    mask = None
-    if attention_bias is not None:
-        mask = F.pad(attention_bias, {3: (0, capacity - attention_bias.shape[3])})
-        mask = fitted(mask, (*q.shape[:3], capacity))
     is_usual = not softcap and head_sink is None
+    seen = F.arange(capacity) < ends[:, None, None, None]
     if local_window_size >= 0 or not is_usual:
-        ages = own_positions[:, None, :, None] - F.arange(capacity)
+        ages = F.minimum(own_positions, ends[:, None] - 1)[:, None, :, None] - F.arange(capacity)
         seen = (ages >= 0) & (ages < local_window_size) if local_window_size >= 0 else ages >= 0
-        mask = F.where(seen, 0.0 if mask is None else mask, -F.inf)
+    bias: Tensor | float = 0.0
+    if attention_bias is not None:
+        bias = F.pad(attention_bias, {3: (0, capacity - attention_bias.shape[3])})
+        bias = fitted(bias, (*q.shape[:3], capacity))
+    mask = F.where(seen, bias, -F.inf)
     if is_usual:
         y = F.attention(q, k, v, mask, True, scale or None, kv_length=starts + count)
     else:
-        assert mask is not None
         y = _unusual_attention([q, k, v], mask, scale, softcap, head_sink)
     return merged_heads(y), k, v

@@ -16,11 +16,16 @@ def int32s(*entries):
     return np.array(entries, np.int32)
 
 
-def agrees(node, inputs, outputs="y", **weights):
-    """Compares one node, whose text leaves out its outputs and its domain. Gives the graph."""
+def agrees(node, inputs, outputs="y", dynamic=(), **weights):
+    """Compares one node, whose text leaves out its outputs and its domain. Gives the graph.
+
+    `dynamic` has pairs of an input's position and an axis whose size the model leaves open.
+    """
     names = [name for name in outputs.split(",") if name != '""']
     domain = "" if node.startswith("Simplified") else "com.microsoft."
     model = model_of(f"{outputs} = {domain}{node}", inputs, names, **weights)
+    for position, axis in dynamic:
+        model.graph.input[position].type.tensor_type.shape.dim[axis].dim_param = f"d{position}"
     graph, ours = run(model, inputs)
     for name, x, theirs in zip(names, ours, by_onnx_runtime(model, inputs), strict=True):
         assert_close(x, theirs, label=name)
@@ -80,9 +85,9 @@ def test_a_fused_gemm_takes_the_attributes_of_its_activation():
         pytest.param("SkipSimplifiedLayerNormalization<epsilon = 0.1>(x, skip, g, b)", marks=sweep),
     ],
 )
-def test_skip_norms_give_their_sum(node):
+def test_skip_norms_give_their_statistics_and_their_sum(node):
     inputs = {"x": floats(2, 3, 16), "skip": floats(3, 16)}
-    agrees(node, inputs, 'y,"","",total', g=floats(16), beta=floats(16), b=floats(16))
+    agrees(node, inputs, "y,mean,inverse,total", g=floats(16), beta=floats(16), b=floats(16))
 
 
 @sweep
@@ -139,6 +144,22 @@ def test_attention_with_narrow_values_a_bias_and_two_bounds_for_each_row():
 
 
 @sweep
+@pytest.mark.parametrize("mask", [int32s(4, 2), int32s(4, 3, 1, 0)])
+def test_the_length_of_a_mask_says_at_the_run_whether_it_has_starts(mask):
+    inputs = {"x": floats(2, 4, 8), "mask": mask}
+    node = "Attention<num_heads = 2>(x, w, b, mask)"
+    agrees(node, inputs, dynamic=[(1, 0)], w=floats(8, 24) / 3, b=floats(24))
+
+
+@sweep
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_the_last_query_of_causal_attention_sees_all_keys(count):
+    inputs = {"x": floats(2, count, 8), "k": floats(2, 4, 8)}
+    node = "MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, k, k)"
+    agrees(node, inputs, dynamic=[(0, 1), (1, 1)])
+
+
+@sweep
 def test_quantized_attention():
     inputs = {"x": RANDOM.integers(0, 256, (2, 3, 8), np.uint8), "mask": int32s(2, 3)}
     weights = {"w": RANDOM.integers(-60, 60, (8, 24), np.int8), "b": floats(24)}
@@ -165,13 +186,13 @@ def test_multi_head_attention_adds_no_bias_to_an_encoders_heads():
     agrees("MultiHeadAttention<num_heads = 2>(x, k, v, b)", inputs, b=floats(24))
 
 
-def grouped(settings, count, past, ends, *, packed=False, more=""):
+def grouped(settings, count, past, ends, *, packed=False, more="", has_keys=True):
     """Compares attention of four heads over two, for rows that end at `ends`."""
     batch, total = len(ends), max(ends)
     inputs = {
         "x": floats(batch, count, 128 if packed else 64),
-        "k": floats(batch, count, 32),
-        "v": floats(batch, count, 32),
+        "k": floats(batch, count * has_keys, 32),
+        "v": floats(batch, count * has_keys, 32),
         "pk": floats(batch, 2, past, 16),
         "pv": floats(batch, 2, past, 16),
         "last": int32s(*ends) - 1,
@@ -195,6 +216,12 @@ def test_grouped_attention_appends_to_each_row_at_its_own_length():
 )
 def test_no_token_of_a_first_prompt_sees_its_padding(settings):
     grouped(settings, 5, 0, [5, 2])
+
+
+@sweep
+@pytest.mark.parametrize(("count", "past", "ends"), [(3, 3, [3]), (1, 6, [4, 5])])
+def test_a_layer_with_no_keys_of_its_own_reads_the_cache(count, past, ends):
+    grouped(", do_rotary = 1", count, past, ends, more=", cos, sin", has_keys=False)
 
 
 @sweep

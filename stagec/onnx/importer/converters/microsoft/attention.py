@@ -9,7 +9,7 @@ from stagec.errors import UnsupportedError
 from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dims import Size
-from stagec.onnx.importer.converters.attention import attend, merged_heads, split_heads
+from stagec.onnx.importer.converters.attention import merged_heads, split_heads
 from stagec.onnx.importer.converters.common import aligned, converts, fitted
 from stagec.onnx.importer.converters.microsoft.quantized import matmul_to_float
 from stagec.onnx.importer.converters.microsoft.signatures import by_signature, refuse
@@ -30,10 +30,10 @@ def _kept_keys(mask: Tensor, batch: Size, keys: Size) -> Tensor:
         return mask[:, None] > 0
     if mask.ndim == 2:
         return mask[:, None, None] > 0
-    bounds, positions = mask[:, None, None, None], F.arange(keys)
-    if mask.size == 2 * batch:
-        return (positions < bounds[:batch]) & (positions >= bounds[batch:])
-    return positions < bounds
+    rows, positions = F.arange(batch)[:, None, None, None], F.arange(keys)
+    length = F.asarray(mask.shape[0])
+    starts = F.where(length == F.asarray(2 * batch), F.take(mask, rows + length - batch), 0)
+    return (positions >= starts) & (positions < F.take(mask, rows))
 
 
 def _attention(
@@ -53,8 +53,13 @@ def _attention(
         penalty = convert(F.where(kept, 0.0, node.get("mask_filter_value", _MASKED)), F.float32)
         bias = penalty if bias is None else F.add(*aligned(bias, penalty))
     bias = None if bias is None else fitted(bias, (*q.shape[:3], k.shape[2]))
-    is_causal = bool(node["unidirectional"]) and q.shape[2] != 1
-    y = attend(q, k, v, bias, node["scale"] or None, is_causal, added)
+    count, total, is_causal = q.shape[2], k.shape[2], bool(node["unidirectional"])
+    if is_causal and count != added:
+        # The first query lines up with the first new key, but the last one sees all keys.
+        queries = F.arange(count)[:, None]
+        seen = (F.arange(total) <= queries + (total - added)) | (queries == count - 1)
+        bias, is_causal = seen if bias is None else F.where(seen, bias, -F.inf), False
+    y = F.attention(q, k, v, bias, is_causal, node["scale"] or None)
     return merged_heads(y), k, v
 
 

@@ -103,8 +103,15 @@ def group_query_attention(
     if position_ids is not None:
         positions = F.where(is_first, counted_from(position_ids[0, 0], q), position_ids)
     if do_rotary:
-        q, k = (rotated(x, positions, cos, sin, rotary_interleaved) for x in (q, k))
-    k, v = (_appended(*pair, starts, capacity) for pair in ((past_key, k), (past_value, v)))
+        q = rotated(q, positions, cos, sin, rotary_interleaved)
+    if past_key is not None and past_value is not None and dims.bounds(k.shape[2])[1] == 0:
+        # A layer with no keys of its own reads the cache that another layer has filled.
+        is_filled = F.arange(capacity)[:, None] < ends[:, None, None, None]
+        pasts = (F.pad(x, {2: (0, capacity - x.shape[2])}) for x in (past_key, past_value))
+        k, v = (F.where(is_filled, x, 0) for x in pasts)
+    else:
+        k = rotated(k, positions, cos, sin, rotary_interleaved) if do_rotary else k
+        k, v = (_appended(*pair, starts, capacity) for pair in ((past_key, k), (past_value, v)))
 
     if head_sink is None and smooth_softmax == 1:
         head_sink = F.zeros((num_heads,))

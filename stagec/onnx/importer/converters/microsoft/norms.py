@@ -9,12 +9,13 @@ from stagec import functional as F
 from stagec.frontend.functions.arguments import as_axis
 from stagec.frontend.tensor import Tensor
 from stagec.onnx.importer.converters.common import aligned, converts
-from stagec.onnx.importer.converters.microsoft.signatures import by_signature, widening
+from stagec.onnx.importer.converters.microsoft.signatures import by_signature
 from stagec.onnx.importer.node import OnnxNode
 
 
 def _total(*terms: Tensor | None) -> Tensor:
-    return reduce(F.add, aligned(*(x for x in terms if x is not None)))
+    """The sum of those that are there, in float32 if they are 16-bit floats."""
+    return reduce(F.add, aligned(*(F.astype(x, x.dtype.widened) for x in terms if x is not None)))
 
 
 def _inverse_root_mean_square(x: Tensor, epsilon: float, axis: int = -1) -> Tensor:
@@ -39,7 +40,6 @@ def simplified_layer_norm(
 
 
 @converts("SkipLayerNormalization")
-@widening
 @by_signature
 def skip_layer_norm(
     node: OnnxNode,
@@ -50,14 +50,15 @@ def skip_layer_norm(
     bias: Tensor | None = None,
     *,
     epsilon: float = 1e-12,
-) -> tuple[Tensor | None, ...]:
-    """The second and the third output serve training, and are left out."""
+) -> tuple[Tensor, ...]:
     total = _total(x, bias, skip)
-    return F.layer_norm(total, gamma, beta, epsilon), None, None, total
+    mean = F.mean(total, -1, keepdims=True)
+    inverse = _inverse_root_mean_square(total - mean, epsilon)
+    y = F.layer_norm(total, gamma, beta, epsilon)
+    return F.astype(y, x.dtype), mean, inverse, F.astype(total, x.dtype)
 
 
 @converts("SkipSimplifiedLayerNormalization")
-@widening
 @by_signature
 def skip_rms_norm(
     node: OnnxNode,
@@ -67,9 +68,11 @@ def skip_rms_norm(
     bias: Tensor | None = None,
     *,
     epsilon: float = 1e-12,
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor, ...]:
     total = _total(x, bias, skip)
-    return F.rms_norm(total, gamma, epsilon), None, None, total
+    inverse = _inverse_root_mean_square(total, epsilon)
+    y = F.rms_norm(total, gamma, epsilon)
+    return F.astype(y, x.dtype), F.zeros_like(inverse), inverse, F.astype(total, x.dtype)
 
 
 @converts("EmbedLayerNormalization")
@@ -98,7 +101,7 @@ def embed_layer_norm(
     if segment_ids is not None:
         lookups.append((segments, segment_ids))
     rows = (F.take(table, F.astype(at, F.uint64), axis=0) for table, at in lookups)
-    total = _total(*(F.astype(x, x.dtype.widened) for x in rows))
+    total = _total(*rows)
     counts = F.zeros((batch,)) if mask is None else F.count_nonzero(mask == 1, axis=1)
     y = F.layer_norm(total, gamma, beta, epsilon)
     return F.astype(y, words.dtype), F.astype(counts, F.int32), F.astype(total, words.dtype)

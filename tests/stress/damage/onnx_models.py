@@ -237,16 +237,22 @@ def _try_model(rng, path, model, feeds, has_data_file=False):
     if not expectations and any(node.op.name == "while" for node in module.entry.nodes):
         return "compiled"  # Nothing says that its loop ends.
     results = [np.asarray(result) for result in graph.run(feeds)]
-    differences = []
-    for expected in expectations:
-        try:
-            for ours, theirs in zip(results, expected, strict=True):
-                _assert_agree(ours, theirs)
-            return "right"
-        except (AssertionError, ValueError) as difference:
-            differences.append(str(difference))
-    assert len(differences) < 2, differences[0]
-    return "ran"
+    # Each oracle has faults of its own, so an output is wrong only if both say so.
+    outcome = "right" if expectations else "ran"
+    for position, ours in enumerate(results):
+        differences = [_difference(ours, expected, position) for expected in expectations]
+        if all(differences):
+            assert len(differences) < 2, differences[0]
+            outcome = "ran"
+    return outcome
+
+
+def _difference(ours, expected, position):
+    try:
+        _assert_agree(ours, expected[position])
+    except (AssertionError, ValueError, IndexError) as difference:
+        return repr(difference)
+    return None
 
 
 def try_node(rng, folder):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+from itertools import cycle
+
 import numpy as np
 
-from benchmarks.suite import STAGEC, Case, Suite, Turn
+from benchmarks.suite import STAGEC, Case, Cost, Suite, Turn
 from benchmarks.timing import repeated
-from stagec import Tensor, compilation
+from stagec import Tensor, TensorType, compilation
 
 _DATA = np.arange(4, dtype=np.float32)
 
@@ -17,6 +20,17 @@ def on_stagec(case: str) -> Turn:
     return repeated(lambda: run(x))
 
 
+def with_lengths(lengths: list[int], case: str) -> Turn:
+    """A program remembers only the shapes of its last call, so any other shape is new to it."""
+    run = compilation.compile(lambda x: x * 2 + 1)(TensorType("float32", ["n"]))
+    arguments = cycle([np.ones(length, np.float32) for length in lengths])
+
+    def call() -> None:
+        run(next(arguments))
+
+    return repeated(call)
+
+
 def on_jax(case: str) -> Turn:
     import jax
 
@@ -25,4 +39,14 @@ def on_jax(case: str) -> Turn:
     return repeated(lambda: run(x).block_until_ready())
 
 
-SUITE = Suite("One call", [Case("`x*2+1` on 4 floats", 1)], {STAGEC: on_stagec}, {"JAX": on_jax})
+_NEW_SHAPES = Cost("a new length at each call", 8, "one length")
+SUITE = Suite(
+    "One call",
+    [Case("`x*2+1` on 4 floats", 1), Case("`x*2+1` with a dim", costs=[_NEW_SHAPES])],
+    {
+        STAGEC: on_stagec,
+        _NEW_SHAPES.baseline: partial(with_lengths, [32]),
+        _NEW_SHAPES.subject: partial(with_lengths, [*range(1, 64)]),
+    },
+    {"JAX": on_jax},
+)

@@ -17,7 +17,7 @@ from stagec.graph.running import refusing_inputs
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, Accelerator, DeviceRef
 from stagec.onnx.importer.files import ModelSource
-from stagec.onnx.importer.inputs import declared_inputs
+from stagec.onnx.importer.inputs import declared_inputs, declared_size
 from stagec.onnx.importer.loading import Loader
 from stagec.onnx.importer.schemas import dtype_of
 from stagec.onnx.importer.specializations import Specializations, Target
@@ -94,6 +94,11 @@ class InferenceSession:
         self._model, self._graphs = source.model, Specializations(Loader(source, Seeds()))
         declared = declared_inputs(self._model.graph).items()
         self._dtypes = {name: dtype_of(x.tensor_type.elem_type).dtype for name, x in declared}
+        self._scalars = {
+            name
+            for name, x in declared
+            if x.tensor_type.HasField("shape") and not x.tensor_type.shape.dim
+        }
         self._required = self._dtypes.keys() - self._graphs.names
         self._outputs = [text_of(entry.name) for entry in self._model.graph.output]
         self._graphs.family(self._required, Target(self._device)).prepare()
@@ -106,8 +111,9 @@ class InferenceSession:
     ) -> list[Array]:
         """Gives the outputs with these names as new arrays, or all of them for None.
 
-        An input is an array of exactly the declared dtype, or a list of numbers. A wrong name,
-        dtype or shape raises `InvalidArgumentError`. `run_options` has no effect.
+        An input is an array of exactly the declared dtype, or a list of numbers. A vector of one
+        element may stand for a scalar. A wrong name, dtype or shape raises `InvalidArgumentError`.
+        `run_options` has no effect.
         """
         check_type(input_feed, Mapping, "input_feed")
         if input_feed.keys() != self._required:
@@ -119,6 +125,9 @@ class InferenceSession:
             name: np.asarray(x, self._dtypes[name]) if isinstance(x, list | tuple) else x
             for name, x in input_feed.items()
         }
+        for name in self._scalars & arrays.keys():
+            if np.shape(arrays[name]) == (1,):
+                arrays[name] = np.reshape(arrays[name], ())
         before = callers_thread_limit.set(self._threads or callers_thread_limit.get())
         try:
             with refusing_inputs():
@@ -186,8 +195,5 @@ def _check_names(given: Any, known: Sequence[str], role: str) -> None:
 def _described(entry: onnx.ValueInfoProto) -> NodeArg:
     tensor = entry.type.tensor_type
     element = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
-    shape = [
-        dim.dim_value if dim.HasField("dim_value") else text_of(dim.dim_param) or None
-        for dim in tensor.shape.dim
-    ]
+    shape = [None if size == "" else size for size in map(declared_size, tensor.shape.dim)]
     return NodeArg(text_of(entry.name), f"tensor({element})", shape)

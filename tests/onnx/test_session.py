@@ -49,6 +49,14 @@ def test_providers_in_the_place_of_the_options_are_refused(model):
         InferenceSession(model, ["CPUExecutionProvider"])
 
 
+def test_a_size_of_minus_one_is_open_and_a_vector_may_stand_for_a_scalar():
+    model = parsed("g (float[-1] x, float rate) => (float[-1] y) { y = Mul(x, rate) }")
+    ours, theirs = InferenceSession(model), onnxruntime.InferenceSession(model.SerializeToString())
+    assert [x.shape for x in ours.get_inputs()] == [x.shape for x in theirs.get_inputs()]
+    feed = {"x": np.float32([1, 2]), "rate": np.float32([3])}
+    assert_close(ours.run(None, feed)[0], theirs.run(None, feed)[0])
+
+
 def test_it_gives_the_named_outputs_as_arrays_of_the_callers_own(model):
     session, x = InferenceSession(model, providers=["CPUExecutionProvider"]), sample(3, 1, 2)
     size, y = session.run(["size", "y"], {"x": x})

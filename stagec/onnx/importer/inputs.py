@@ -186,7 +186,8 @@ def input_types(
     return InputTypes(fixed, declared_names)
 
 
-def _declared_size(dim: Any) -> int | str:
+def declared_size(dim: Any) -> int | str:
+    """The size of an axis, or else its name, which may be empty."""
     is_fixed = dim.HasField("dim_value") and dim.dim_value >= 0
     return int(dim.dim_value) if is_fixed else text_of(dim.dim_param)
 
@@ -200,7 +201,7 @@ def _input_type(
     if not proto.HasField("tensor_type"):
         raise UnsupportedError(f"it is a {proto.WhichOneof('value')}, and only tensors can be")
     dtype, has_rank = dtype_of(proto.tensor_type.elem_type), proto.tensor_type.HasField("shape")
-    shape = list(map(_declared_size, proto.tensor_type.shape.dim))
+    shape = list(map(declared_size, proto.tensor_type.shape.dim))
     if wanted is None:
         written = shape if has_rank else [""] * rank
         return TensorType(dtype, [own_size(axis, size) for axis, size in enumerate(written)])

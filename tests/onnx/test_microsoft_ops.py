@@ -252,9 +252,9 @@ def test_what_a_converter_does_not_know_is_refused(node, message):
         stagec.onnx.load(model_of(f"y = com.microsoft.{node}", {"x": floats(2, 2, 2)}))
 
 
-def test_a_model_need_not_import_the_domain():
+def test_a_model_need_not_import_further_domains():
     inputs = {"x": floats(2, 16)}
-    model = model_of("y = com.microsoft.Gelu(x)", inputs)
+    model = model_of('z = com.microsoft.Gelu(x) y = ai.onnx.ml.Normalizer<norm = "L1">(z)', inputs)
     del model.opset_import[1:]
     assert_close(run(model, inputs)[1][0], by_onnx_runtime(model, inputs)[0])
 

@@ -32,7 +32,8 @@ from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.files import ModelSource
 from stagec.onnx.importer.folding import active_scope
 from stagec.onnx.importer.inputs import InputTypes, declared_inputs, input_types, with_fewer_dims
-from stagec.onnx.importer.schemas import dtype_of, opsets_of
+from stagec.onnx.importer.registry import model_opsets
+from stagec.onnx.importer.schemas import dtype_of
 from stagec.onnx.importer.specializations import Specializations
 from stagec.onnx.importer.state import Entry, Literal, ModelState
 from stagec.onnx.importer.tracing import GraphTracer
@@ -177,7 +178,7 @@ class Loader(NamedTuple):
         self, types: Mapping[str, ShapedType], fixed: Mapping[str, Literal]
     ) -> tuple[ModelState, Module]:
         graph, state, case = self.source.model.graph, ModelState(self.source), current_case()
-        tracer = GraphTracer(state, opsets_of(self.source.model.opset_import))
+        tracer = GraphTracer(state, model_opsets(self.source.model))
         case.guesses, case.question = [], None
 
         @by_form

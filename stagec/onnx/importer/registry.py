@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import cache
 from typing import TypeVar, overload
 
+import onnx
+
 from stagec.errors import InvalidTypeError
 from stagec.onnx.importer.converters import BUILT_IN, OTHER_DOMAINS, microsoft
 from stagec.onnx.importer.converters.common import Converter
-from stagec.onnx.importer.schemas import domain_of, schema_of
+from stagec.onnx.importer.schemas import Opsets, domain_of, opsets_of, schema_of
 
 #: The built-in converters are written for the definitions in these opsets.
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
@@ -60,6 +62,12 @@ def unregister_converter(op_type: str, *, domain: str = "") -> None:
     _registered.pop((domain_of(domain), op_type), None)
 
 
+def model_opsets(model: onnx.ModelProto) -> Opsets:
+    """The model's opsets. As in ONNX Runtime, a further domain that it leaves out is the newest."""
+    newest = [microsoft.OPSET, (onnx.defs.ONNX_ML_DOMAIN, onnx.defs.onnx_ml_opset_version())]
+    return dict(newest) | opsets_of(model.opset_import)
+
+
 def find_converter(domain: str, op_type: str, opset: int, *, is_local: bool) -> Converter | None:
     """The converter of a node. `is_local` says that the model has a function of its name."""
     versions = _registered.get((domain, op_type), {})
@@ -74,9 +82,7 @@ def built_in(op_type: str, opset: int, domain: str = "") -> Converter | None:
     if domain in OTHER_DOMAINS:
         return OTHER_DOMAINS[domain].get(op_type) if schema_of(domain, op_type, opset) else None
     if domain:
-        # ONNX Runtime's optimizer may leave its domain out of the model's opsets, which gives 0.
-        is_known = (domain, opset or 1) == microsoft.OPSET
-        return microsoft.CONVERTERS.get(op_type) if is_known else None
+        return microsoft.CONVERTERS.get(op_type) if (domain, opset) == microsoft.OPSET else None
     schema, oldest = schema_of("", op_type, opset), schema_of("", op_type, OLDEST_OPSET)
     if schema is None:
         return microsoft.IN_STANDARD_DOMAIN.get(op_type)

@@ -18,7 +18,7 @@ from stagec.ir.limits import MAX_ONNX_NESTING, MAX_ONNX_NODES
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.narrow_types import mark_narrow_types
 from stagec.onnx.importer.ordering import sorted_nodes, subgraphs_of
-from stagec.onnx.importer.registry import find_converter
+from stagec.onnx.importer.registry import find_converter, model_opsets
 from stagec.onnx.importer.schemas import (
     OpKey,
     Opsets,
@@ -75,7 +75,7 @@ def validate_model(model: onnx.ModelProto) -> None:
             function_sizes[key, len(path)] = count_nodes(functions[key].node, own, (*path, key))
         return function_sizes[key, len(path)]
 
-    if count_nodes(model.graph.node, opsets_of(model.opset_import), ()) > MAX_ONNX_NODES:
+    if count_nodes(model.graph.node, model_opsets(model), ()) > MAX_ONNX_NODES:
         raise UnsupportedError(f"the model has over {MAX_ONNX_NODES} nodes, counting each call's")
     if unsupported:
         lines = [f"{op}: {_abridged(names)}" for op, names in sorted(unsupported.items())]

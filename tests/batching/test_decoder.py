@@ -1,6 +1,7 @@
 """A decoder that was written for one text, run on several at different positions."""
 
 import numpy as np
+import pytest
 
 from examples import gpt2_model
 from examples.decoding import LayerCache, Session
@@ -11,6 +12,7 @@ from tests.examples.configs import GPT2 as CONFIG
 from tests.helpers import assert_close
 
 
+@pytest.mark.sweep
 def test_each_text_has_its_own_cache_and_position():
     model = gpt2_model.GPT2(CONFIG)
     weights = random_weights(model)

@@ -35,6 +35,7 @@ def contender(name, case):
     return Profiled(turn, lambda: f"kernels of {case}")
 
 
+@pytest.mark.sweep
 def test_a_survey_lists_each_failure_and_goes_on():
     names = ["stagec refuses", "stagec dies", "stagec errs", "b errs", "b fails later", "sound"]
     peers = {name: partial(contender, name) for name in "ab"}

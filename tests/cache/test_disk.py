@@ -40,6 +40,7 @@ def test_a_hit_in_a_new_process_needs_no_mlir(folder):
     assert [stat.S_IMODE(path.stat().st_mode) for path in (folder, entry)] == [0o700, 0o600]
 
 
+@pytest.mark.sweep
 def test_eight_processes_on_one_key(folder):
     processes = [start(ADDING) for _ in range(8)]
     assert "False" in [output_of(process) for process in processes]

@@ -57,6 +57,7 @@ def test_a_wrong_step_lists_the_steps(source, capsys):
     assert "simplify" in capsys.readouterr().err
 
 
+@pytest.mark.sweep
 def test_the_module_runs_as_a_program_on_the_standard_input():
     command = [sys.executable, "-m", "stagec", "opt", "-", "--to", "stage"]
     done = subprocess.run(command, input=b"ML\xefR", capture_output=True)

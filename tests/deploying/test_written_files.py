@@ -149,6 +149,7 @@ except IndexError as error:
 """
 
 
+@pytest.mark.sweep
 def test_no_file_names_a_folder_above_the_script(tmp_path):
     home, out = tmp_path / "private-home", tmp_path / "out"
     sources = {

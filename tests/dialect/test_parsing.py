@@ -225,6 +225,7 @@ def mutate(data, generator):
 
 
 @pytest.mark.parametrize("write", [lambda module: to_text(module).encode(), to_bytecode])
+@pytest.mark.sweep
 def test_damaged_input_never_ends_the_process(write):
     generator, data, refused = random.Random(0), write(to_mlir(control_flow())), 0
     for _ in range(60):

@@ -62,6 +62,7 @@ def test_one_program_serves_every_batch(weights):
         np.testing.assert_allclose(run(images), reference_logits(weights, images), atol=1e-5)
 
 
+@pytest.mark.sweep
 def test_the_script_classifies_the_middle_of_an_image(folder, weights):
     pixels = np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8)
     Image.fromarray(pixels).convert("RGBA").save(folder / "noise.png")

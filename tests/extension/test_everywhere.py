@@ -188,6 +188,7 @@ def test_an_artifact_names_a_missing_family_or_another_version(tmp_path, monkeyp
             stagec.load(path)
 
 
+@pytest.mark.sweep
 def test_the_installed_package_is_found_by_its_entry_point(tmp_path):
     source, site = shutil.copytree(PACKAGE, tmp_path / "source"), tmp_path / "site"
     options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--target", site]

@@ -370,6 +370,7 @@ def test_an_edit_between_applying_and_compiling_poisons_no_cache():
     assert apply(Gain(), [X])[0].tolist() == [2, 4, 6]
 
 
+@pytest.mark.sweep
 def test_an_edit_misses_the_cache_on_disk():
     code = """
         import numpy as np

@@ -16,7 +16,7 @@ from tests.random_programs.layers import weights_of
 
 @pytest.mark.parametrize(
     ("arch", "count"),
-    [pytest.param("sm_90", 8, marks=pytest.mark.quick), ("sm_80", 40), ("sm_89", 20)],
+    [("sm_90", 8), ("sm_80", 40), ("sm_89", 20)],
 )
 def test_random_programs(arch, count):
     @settings(

@@ -157,6 +157,7 @@ def test_an_empty_graph_is_drawn(tmp_path):
     assert "0 operators" in texts_of(ModelGraph()._repr_svg_())
 
 
+@pytest.mark.sweep
 def test_a_deep_graph_is_drawn_but_spared_a_notebook(tmp_path):
     def model(x):
         for _ in range(4100):

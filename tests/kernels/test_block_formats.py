@@ -6,6 +6,7 @@ import pytest
 from stagec import Dim, Quantization, TensorType, compilation
 from stagec import functional as F
 from stagec.ir.block_formats import GGUF_FORMATS
+from stagec.runtime.target import host_target
 from stagec.runtime.weights.block_array import BlockArray
 from tests.kernels.emulated_dots import emulate
 from tests.kernels.gguf_weights import in_blocks
@@ -56,7 +57,9 @@ def check_rounded(format, level=None):
     (y,) = run(x)
     for row, expected in zip(y, in_groups(x, request) @ w.T, strict=True):
         assert_close(row, expected)
-    for rows in (0, 1, 2, 7):
+    # Without SSSE3 the products are floats, which a few rows sum in another order.
+    has_integers = level is not None or host_target().cpu != "x86-64"
+    for rows in (0, 1, 2, 7) if has_integers else (0, 7):
         np.testing.assert_array_equal(run(x[:rows])[0], y[:rows])
 
 

@@ -1,6 +1,7 @@
 """The ops that select by data, and read regions of images, give ONNX Runtime's values."""
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.onnx.nodes import compare, compare_node, model_with, node
@@ -118,6 +119,7 @@ def test_mel_weights(sizes):
     compare_node("MelWeightMatrix", dict(zip("abcde", arrays, strict=True)))
 
 
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 26, reason="this onnx has no BitCast")
 def test_a_bit_cast_keeps_the_bits_of_every_float16():
     nodes = [node("BitCast", "x", "half", to=10), node("BitCast", "half", to=5)]
     x = np.arange(2**16, dtype=np.uint16)

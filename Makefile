@@ -53,7 +53,8 @@ test-floors: .venv-floors/.has-test
 # Runs the quick tests, but for those of generated code, on the newest Python and newest packages.
 test-newest: .venv-newest/.has-test
 	.venv-newest/bin/pytest -n 2 $(QUICK) $(ARGS) $(addprefix --ignore=tests/, \
-		benchmarks codegen kernels outlining)
+		array_api batching benchmarks c_library codegen functional kernels outlining random_numbers \
+		test_random_programs.py)
 
 # Runs the GPU's own tests, and the tests of ops and kernels, on a simulated GPU. Needs no GPU.
 test-gpu: $(VENV)/.has-dev
@@ -67,7 +68,7 @@ test-onnx: $(VENV)/.has-dev
 
 # Downloads models, and compares their results with those of transformers.
 test-models: $(VENV)/.has-dev $(VENV)/.has-reference $(VENV)/.has-silero
-	$(BIN)/pytest -m download $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m download $(ARGS)
 
 # Embeds a corpus on a local instance of Ray.
 test-ray: $(VENV)/.has-dev $(VENV)/.has-ray

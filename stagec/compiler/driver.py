@@ -65,7 +65,7 @@ def _schedule(module: Module, target: Target, log: StepLog) -> Schedule:
     graph = module.entry
     log.done("stage", graph)
 
-    check_input(graph)
+    check_input(graph, is_for_gpu=not isinstance(target, CpuTarget))
     graph = implement_extensions(graph, target)
     graph, size_checks = place_size_checks(graph)
     graph = simplify(graph)

@@ -90,7 +90,27 @@ def compiled(program, random):
         assert_right(program, guarded_outcome(makers, program.arguments))
 
 
+def _without_writes_in_scans(steps):
+    """Outside a capture a scan's step is still traced, and cannot write a tensor from outside."""
+    rewrite = {"scan_body": without_writes}
+    return tuple(
+        replace(step, body=rewrite.get(step.name, _without_writes_in_scans)(step.body))
+        for step in steps
+    )
+
+
+def _exported(graph, opset):
+    """Random numbers and some scatters have a form only from opset 18 on."""
+    try:
+        return to_model(graph, opset_version=opset)
+    except stagec.UnsupportedError as error:
+        if not (0 < opset < 18 and "opset 18" in str(error)):
+            raise
+    return to_model(graph, opset_version=18)
+
+
 def lazy(program, random):
+    program = replace(program, steps=_without_writes_in_scans(program.steps))
     with random.choice([AT_END, AT_START]).active():
         tensors = [Tensor(array) for array in program.arguments()]
         outputs = program.run(LazyFunctions(), *tensors)
@@ -116,7 +136,7 @@ def through_onnx(program, random):
     program = replace(program, steps=without_writes(program.steps))
     graph = graph_of(program)
     random.choice(list(PREPARATIONS.values()))(graph)
-    model = to_model(graph, opset_version=random.choice([0, *range(13, 29)]))
+    model = _exported(graph, random.choice([0, *range(13, 29)]))
     with random.choice([AT_END, AT_START]).active() as guards:
         loaded = stagec.onnx.load(model)
         loaded.finalize()
@@ -128,7 +148,7 @@ def in_onnx_runtime(program, random):
     program = replace(program, steps=without_writes(program.steps))
     graph = graph_of(program)
     random.choice(list(PREPARATIONS.values()))(graph)
-    model = to_model(graph, opset_version=random.choice([13, 18, 23]))
+    model = _exported(graph, random.choice([13, 18, 23]))
     assert_right(program, outcome(lambda *inputs: run_onnx(model, inputs), program.arguments()))
 
 

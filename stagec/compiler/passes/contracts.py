@@ -26,12 +26,15 @@ _LAID_OUT = (
     ops.QuantizeInt4,
     ops.RoundGroups,
 )
+#: The further ops that passes make for a CPU, and for which a GPU has no kernel.
+_FOR_CPUS = (ops.DepthwiseConv, ops.DotAttention, ops.Moments, ops.PackMask)
 
 
-def check_input(entry: Graph) -> None:
-    """Refuses a module that was printed after a step which laid out its weights."""
+def check_input(entry: Graph, is_for_gpu: bool) -> None:
+    """Refuses a module that was printed after a step which committed it to another target."""
+    refused = (*_LAID_OUT, *_FOR_CPUS) if is_for_gpu else _LAID_OUT
     for node in entry.all_nodes():
-        if isinstance(node.op, _LAID_OUT):
+        if isinstance(node.op, refused):
             raise UnsupportedError(
                 f"{node.op.name} is made by a late step of the compiler, and cannot be compiled "
                 "again; compile the module as it was staged",

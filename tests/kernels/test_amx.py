@@ -94,7 +94,7 @@ def test_the_cut_into_tasks_changes_no_bit(unit, monkeypatch):
 
 
 def test_reads_stay_in_bounds_whatever_others_left_in_the_unit(unit, monkeypatch):
-    monkeypatch.setattr(driver, "check_input", lambda _: None)
+    monkeypatch.setattr(driver, "check_input", lambda _, is_for_gpu: None)
     x, panels = extremes("uint8", 5, 264), extremes("int8", 2, 66, 128)
     op = ops.DotMatMul(64, "vpdpbusd")
     types = TensorType("uint8", x.shape), TensorType("int8", panels.shape)

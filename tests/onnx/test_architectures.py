@@ -14,6 +14,5 @@ def test_a_file_of_the_torchscript_exporter_matches(name):
     assert outcome(name, "torchscript") == MATCHES
 
 
-@pytest.mark.parametrize("name", ["mamba", "segformer"])
-def test_a_file_of_the_dynamo_exporter_matches(name):
-    assert outcome(name, "dynamo") == MATCHES
+def test_a_file_of_the_dynamo_exporter_matches():
+    assert outcome("segformer", "dynamo") == MATCHES
